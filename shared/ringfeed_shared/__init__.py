@@ -1,0 +1,1 @@
+"""What the producer and the trainer agree on. Private: users import `ringfeed`."""

@@ -1,0 +1,145 @@
+"""Randomness as a function of (seed, epoch, position).
+
+Seeding `random` and `numpy.random` costs as much as a light sample. So a generator that a dataset has not
+been seen to use is only watched: if it has moved at the end of a run, the run is made again with it seeded.
+torch's is always seeded, since `torch.initial_seed()` reads it without moving it.
+"""
+
+import hashlib
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random.bit_generator import ISeedSequence
+
+from ringfeed_shared.hashing import derive_key
+
+_LOW_32 = 0xFFFFFFFF
+_ODD = 0x9E3779B1  # An odd multiplier keeps the 32-bit seeds of one epoch distinct.
+
+
+class _Global(NamedTuple):
+    save: Callable[[], Any]
+    restore: Callable[[Any], Any]
+    seed: Callable[[int], Any]
+
+
+def _save_numpy() -> tuple[Any, ...]:
+    name, key, *rest = np.random.get_state()
+    return name, np.asarray(key).tobytes(), *rest  # Bytes, so that two states can be compared.
+
+
+def _restore_numpy(saved: tuple[Any, ...]) -> None:
+    state: Any = (saved[0], np.frombuffer(saved[1], np.uint32).tolist(), *saved[2:])
+    np.random.set_state(state)
+
+
+def _global_generators() -> dict[str, _Global]:
+    found = {
+        "random": _Global(random.getstate, random.setstate, random.seed),
+        "numpy": _Global(_save_numpy, _restore_numpy, np.random.seed),
+    }
+    if torch := sys.modules.get("torch"):
+        generator = torch.default_generator  # torch.manual_seed also visits every device: 150 times slower.
+        found["torch"] = _Global(
+            lambda: generator.get_state().numpy().tobytes(),
+            lambda saved: generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8)),
+            generator.manual_seed,
+        )
+    return found
+
+
+class _Words(ISeedSequence):
+    """Seeds a bit generator from a hash, several times faster than a SeedSequence."""
+
+    def __init__(self, key: int, position: int) -> None:
+        self._key, self._position = key, position
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        material = hashlib.shake_128(b"%d:%d" % (self._key, self._position))
+        return np.frombuffer(material.digest(n_words * np.dtype(dtype).itemsize), dtype)
+
+
+class Seeder:
+    """Seeds the generators for one sample after another, within one epoch."""
+
+    def __init__(self, seed: int, epoch: int, used: Set[str]) -> None:
+        self.seed, self.epoch = seed, epoch
+        self.position = 0
+        self.own: np.random.Generator | None = None
+        self.key = derive_key("rng", seed, epoch)
+        self.generators = _global_generators()
+        self.saved = {name: generator.save() for name, generator in self.generators.items()}
+        self._seeded = {name for name in self.generators if name in used or name == "torch"}
+        self._seeds = [(self.generators[name].seed, derive_key(name, seed, epoch)) for name in self._seeded]
+
+    def start(self, position: int) -> None:
+        """Seed everything for the sample at `position`."""
+        self.position = position
+        self.own = None
+        for seed, key in self._seeds:
+            seed((position * _ODD + key) & _LOW_32)
+
+    def start_collation(self, first_position: int) -> None:
+        """Seed everything for a batch, on a stream apart from any sample's."""
+        self.start(-1 - first_position)
+
+    def missed(self) -> set[str]:
+        """The generators that were drawn from, or loaded, without having been seeded."""
+        return {
+            name
+            for name, generator in _global_generators().items()
+            if name not in self._seeded and generator.save() != self.saved.get(name)
+        }
+
+    def restore(self) -> None:
+        for name in (self._seeded | self.missed()) & self.saved.keys():
+            self.generators[name].restore(self.saved[name])
+
+
+_current: Seeder | None = None
+_lock = threading.RLock()  # The global generators are shared by the threads of in-process loaders.
+
+
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
+
+
+@contextmanager
+def seeded(seed: int, epoch: int, used: Set[str] = frozenset()) -> Iterator[Seeder]:
+    """Make samples of one epoch inside this block. The global generators are left as they were found."""
+    global _current
+    with _lock:
+        outer, seeder = _current, Seeder(seed, epoch, used)
+        _current = seeder
+        try:
+            yield seeder
+        finally:
+            _current = outer
+            seeder.restore()
+
+
+def rng() -> np.random.Generator:
+    """The generator of the sample that is being made. Outside a loader, a fresh, unseeded one."""
+    seeder = _current
+    if seeder is None:
+        return np.random.default_rng()
+    if seeder.own is None:
+        words: Any = _Words(seeder.key, seeder.position)
+        seeder.own = np.random.Generator(np.random.PCG64(words))
+    return seeder.own
+
+
+def epoch_key(purpose: str) -> int:
+    """A key for a choice that a dataset makes anew each epoch. Outside a loader: seed 0, epoch 0."""
+    seeder = _current
+    return derive_key(purpose, *((seeder.seed, seeder.epoch) if seeder else (0, 0)))
