@@ -1,0 +1,61 @@
+"""The base of datasets that are made of other datasets."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ringfeed_shared.datasets.adapt import adapt, fingerprint_of, is_frozen, metadata_of, schema_of
+from ringfeed_shared.datasets.base import Dataset
+from ringfeed_shared.hashing import digest
+from ringfeed_shared.permutation import Indices
+
+
+class Wrapper(Dataset):
+    """Forwards what its parts have in common. By default it shows its only part's samples, in order."""
+
+    def __init__(self, parts: Iterable[Any]) -> None:
+        self.parts = tuple(map(adapt, parts))
+        if not self.parts:
+            raise ValueError(f"{type(self).__name__} needs at least one dataset.")
+        self.schema = _common(map(schema_of, self.parts))
+        self.frozen = all(map(is_frozen, self.parts))
+        self.varies_by_epoch = any(getattr(part, "varies_by_epoch", False) for part in self.parts)
+        self.collate_fn = _common(getattr(part, "collate_fn", None) for part in self.parts)
+        self.metadata = _agreed([metadata_of(part) for part in self.parts])
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def source(self, index: int) -> tuple[Any, int]:
+        """The part that holds a sample, and the sample's index in it."""
+        return self.parts[0], index
+
+    def __getitem__(self, index: int) -> Any:
+        part, inner = self.source(self.in_range(index))
+        return part[inner]
+
+    def locate(self, index: int) -> str | None:
+        part, inner = self.source(self.in_range(index))
+        place: str | None = part.locate(inner) if hasattr(part, "locate") else None
+        return place
+
+    def _digest(self, kind: str, *options: bytes | memoryview) -> str:
+        """A fingerprint from the parts' and from the wrapper's own options."""
+        described = (f"{len(part)}:{fingerprint_of(part)}".encode(errors="replace") for part in self.parts)
+        return digest(kind.encode(), *described, *options)
+
+
+def lengths_of(dataset: Any) -> Indices | None:
+    lengths = getattr(dataset, "lengths", None)
+    return None if lengths is None else np.asarray(lengths)
+
+
+def _common(values: Iterable[Any]) -> Any:
+    first, *others = values
+    return first if all(other == first for other in others) else None
+
+
+def _agreed(metadata: list[Mapping[str, Any]]) -> dict[str, Any]:
+    first, *others = metadata
+    return {key: value for key, value in first.items() if all(key in m and m[key] == value for m in others)}
