@@ -10,6 +10,7 @@ from pathlib import Path
 
 PROC = Path("/proc")
 
+_RESERVE_BYTES = 2 * 2**30
 _PREFIXES = "KMGTP"
 _SIZE = re.compile(rf"(\d+(?:\.\d+)?) *(?:([{_PREFIXES}])(iB?|B)?|B)?", re.IGNORECASE)
 
@@ -48,6 +49,11 @@ def memory_available() -> int:
         held += int(stat.get("total_shmem", stat.get("shmem", 0)))
         room = min(room, limit - held)
     return max(room, 0)
+
+
+def memory_to_spare() -> int:
+    """What a dataset may still take, leaving the trainer and the workers some room to grow."""
+    return memory_available() - min(memory_limit() // 4, _RESERVE_BYTES)
 
 
 def usable_cores() -> int:

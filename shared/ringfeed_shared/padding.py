@@ -122,10 +122,10 @@ class Pad:
         lengths = [array.shape[axis] for array in arrays]
         width = -(-max(lengths) // self.multiple_of) * self.multiple_of
         padded = np.full((len(arrays), *before, width, *after), _exactly(fill, dtype, name), dtype)
-        whole = (slice(None),) * axis
+        by_item = padded.swapaxes(1, axis + 1)
         for row, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
             start = width - length if self.side == "left" else 0
-            padded[(row, *whole, slice(start, start + length))] = array
+            by_item[row, start : start + length] = array.swapaxes(0, axis)
         sizes[name] = np.array(lengths, np.int64), width
         return padded
 

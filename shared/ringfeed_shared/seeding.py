@@ -11,7 +11,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +72,7 @@ class Seeder:
         self.seed, self.epoch = seed, epoch
         self.position = 0
         self.own: np.random.Generator | None = None
+        self.requests = 0  # Calls of `rng` and `epoch_key`.
         self.key = derive_key("rng", seed, epoch)
         self.generators = _global_generators()
         self.saved = {name: generator.save() for name, generator in self.generators.items()}
@@ -133,6 +134,7 @@ def rng() -> np.random.Generator:
     seeder = _current
     if seeder is None:
         return np.random.default_rng()
+    seeder.requests += 1
     if seeder.own is None:
         words: Any = _Words(seeder.key, seeder.position)
         seeder.own = np.random.Generator(np.random.PCG64(words))
@@ -142,4 +144,29 @@ def rng() -> np.random.Generator:
 def epoch_key(purpose: str) -> int:
     """A key for a choice that a dataset makes anew each epoch. Outside a loader: seed 0, epoch 0."""
     seeder = _current
-    return derive_key(purpose, *((seeder.seed, seeder.epoch) if seeder else (0, 0)))
+    if seeder is None:
+        return derive_key(purpose, 0, 0)
+    seeder.requests += 1
+    return derive_key(purpose, seeder.seed, seeder.epoch)
+
+
+@contextmanager
+def noting_draws() -> Iterator[set[str]]:
+    """Gives a set that, after the block, names the sources of randomness that the block used."""
+    drawn: set[str] = set()
+    with _lock, nullcontext(_current) if _current else seeded(0, 0) as seeder:
+        generators, requests = _global_generators(), seeder.requests
+        before = {name: generator.save() for name, generator in generators.items()}
+        yield drawn
+        drawn.update(name for name, generator in generators.items() if generator.save() != before[name])
+        if seeder.requests != requests:
+            drawn.add("ringfeed.rng()")
+        if "torch" in sys.modules and "torch" not in generators and _torch_has_moved():
+            drawn.add("torch")
+
+
+def _torch_has_moved() -> bool:
+    """Whether torch's generator was drawn from since it was last seeded."""
+    torch = sys.modules["torch"]
+    fresh = torch.Generator().manual_seed(torch.initial_seed())
+    return not torch.equal(fresh.get_state(), torch.get_rng_state())

@@ -14,7 +14,6 @@ from ringfeed_shared.tensors import as_array
 def adapt(dataset: Any) -> Any:
     """`dataset`, or a built-in with the same samples that can be read faster."""
     # Imported here because they adapt their own parts.
-    from ringfeed_shared.datasets.arrays import ArrayDataset
     from ringfeed_shared.datasets.compose import Concat, Subset
 
     kind = type(dataset)
@@ -25,10 +24,14 @@ def adapt(dataset: Any) -> Any:
     if is_stream or not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__"):
         found = f"the class {dataset.__name__} itself" if isinstance(dataset, type) else f"a {kind.__name__}"
         raise TypeError(f"Expected a map-style dataset, with __len__ and __getitem__, but got {found}.")
+    if isinstance(dataset, Dataset) and _overrides_getitem(dataset):
+        return _BySample(dataset)
     if data is None:
         return dataset
     # Exact types only: a subclass may change what a sample is.
     if kind is data.TensorDataset and all(t.layout is sys.modules["torch"].strided for t in dataset.tensors):
+        from ringfeed_shared.datasets.arrays import ArrayDataset
+
         return ArrayDataset(*map(as_array, dataset.tensors))
     if kind is data.ConcatDataset:
         return Concat(dataset.datasets)
@@ -37,6 +40,38 @@ def adapt(dataset: Any) -> Any:
     ):
         return Subset(dataset.dataset, dataset.indices)
     return dataset
+
+
+class _BySample(Dataset):
+    """Hides the fast paths of a built-in, which would pass over the `__getitem__` of a user's subclass."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self.metadata, self.varies_by_epoch = dataset.metadata, dataset.varies_by_epoch
+        self.collate_fn = getattr(dataset, "collate_fn", None)
+        self.vocabulary = getattr(dataset, "vocabulary", None)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._dataset[index]
+
+    def locate(self, index: int) -> str | None:
+        return self._dataset.locate(index)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self._dataset)
+
+
+def _overrides_getitem(dataset: Dataset) -> bool:
+    def is_ours(method: str) -> bool:
+        owner = next(kind for kind in type(dataset).__mro__ if method in vars(kind))
+        return owner.__module__.startswith("ringfeed_shared.")
+
+    has_fast_path = dataset.frozen or bool(dataset.__getitems__)
+    return not is_ours("__getitem__") and is_ours("__getitems__") and has_fast_path
 
 
 def schema_of(dataset: Any) -> Schema | None:

@@ -87,7 +87,7 @@ class Subset(_Selection):
     def write_sample(self) -> Callable[[int, Any], Any]:
         """Present only if the dataset has it: otherwise this raises AttributeError."""
         write = self.dataset.write_sample
-        return write and (lambda index, out: write(int(self.indices[index]), out))  # type: ignore[no-any-return]
+        return lambda index, out: write(int(self.indices[index]), out)
 
     @property
     def fingerprint(self) -> str:

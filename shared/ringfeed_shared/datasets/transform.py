@@ -47,7 +47,7 @@ class Map(Wrapper):
 
     @property
     def fingerprint(self) -> str:
-        """The function's code is left out, as it differs between Python versions; its `fingerprint` is not."""
+        """Holds the function's own `fingerprint`, but not its code, which varies with Python's version."""
         return self._digest("batched Map" if self.batched else "Map", fingerprint_of(self.fn).encode())
 
 

@@ -22,6 +22,7 @@ class Wrapper(Dataset):
         self.frozen = all(map(is_frozen, self.parts))
         self.varies_by_epoch = any(getattr(part, "varies_by_epoch", False) for part in self.parts)
         self.collate_fn = _common(getattr(part, "collate_fn", None) for part in self.parts)
+        self.vocabulary = _common(getattr(part, "vocabulary", None) for part in self.parts)
         self.metadata = _agreed([metadata_of(part) for part in self.parts])
 
     def __len__(self) -> int:
@@ -53,9 +54,18 @@ def lengths_of(dataset: Any) -> Indices | None:
 
 def _common(values: Iterable[Any]) -> Any:
     first, *others = values
-    return first if all(other == first for other in others) else None
+    return first if all(_same(first, other) for other in others) else None
 
 
 def _agreed(metadata: list[Mapping[str, Any]]) -> dict[str, Any]:
     first, *others = metadata
-    return {key: value for key, value in first.items() if all(key in m and m[key] == value for m in others)}
+    return {
+        key: value for key, value in first.items() if all(key in m and _same(m[key], value) for m in others)
+    }
+
+
+def _same(first: Any, second: Any) -> bool:
+    try:
+        return first is second or bool(first == second)
+    except (RuntimeError, ValueError):  # Arrays and tensors have no single answer.
+        return False
