@@ -90,7 +90,9 @@ def _structure_error(node: Branch, value: Any) -> CollationError:
         found += f" with the keys {list(value)}"
     elif isinstance(value, tuple | list):
         found += f" of {len(value)}"
-    wanted = f"dict with the keys {list(node.keys)}" if node.kind == "dict" else f"sequence of {len(node.keys)}"
+    wanted = (
+        f"dict with the keys {list(node.keys)}" if node.kind == "dict" else f"sequence of {len(node.keys)}"
+    )
     return CollationError(f"This sample has a {found} where the first sample has a {wanted}.")
 
 

@@ -40,7 +40,7 @@ class Mapping:
 
     _address = 0
     _munmap = libc.munmap  # Module globals may be gone when the last mapping is dropped at exit.
-    _getpid = os.getpid
+    _getpid = staticmethod(os.getpid)
 
     def __init__(self, fd: int, size: int, *, writable: bool = False, populate: bool = False) -> None:
         self.size = size
@@ -75,7 +75,12 @@ class Mapping:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self._address, not self.writable)}
+        return {
+            "version": 3,
+            "shape": (self.size,),
+            "typestr": "|u1",
+            "data": (self._address, not self.writable),
+        }
 
     def __del__(self) -> None:
         if self._address and self._only_in in (None, self._getpid()):

@@ -82,7 +82,9 @@ class Schema:
 
     def encode(self) -> str:
         """The schema as a Python literal. Fingerprints include it, so it is a stored format."""
-        fields = [(f.name, f.shape, None if f.dtype is None else dtype_to_descr(f.dtype)) for f in self.fields]
+        fields = [
+            (f.name, f.shape, None if f.dtype is None else dtype_to_descr(f.dtype)) for f in self.fields
+        ]
         return repr((_plain(self.tree), fields))
 
     @classmethod

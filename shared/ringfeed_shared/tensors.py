@@ -37,7 +37,7 @@ def as_array(value: Any) -> Array:
         return _tensor_as_array(value)
     array = np.asarray(value)
     if array.dtype.isbuiltin == 2 and array.dtype.type.__module__ == "ml_dtypes":
-        return array.view(_carrier(array.dtype.name, array.itemsize))
+        array = array.view(_carrier(array.dtype.name, array.itemsize))
     return array
 
 

@@ -1,0 +1,3 @@
+from ringfeed_server.cli import main
+
+main()
