@@ -7,7 +7,7 @@ from ringfeed_shared.datasets.adapt import adapt
 from ringfeed_shared.datasets.arrays import ArrayDataset
 from ringfeed_shared.datasets.compose import Concat, Mix, Subset, random_split
 from ringfeed_shared.datasets.transform import Map
-from ringfeed_shared.errors import CollationError
+from ringfeed_shared.errors import CollationError, DatasetError
 from ringfeed_shared.seeding import seeded
 
 
@@ -72,6 +72,8 @@ def test_attributes_are_forwarded():
     assert not subset.frozen and not subset.varies_by_epoch
     assert Concat([first, Plain(0, 1)]).lengths is None and Map(first, dict).lengths is None
     assert Map(Mix([first], [1]), dict).varies_by_epoch
+    with pytest.raises(DatasetError, match="change each epoch"):
+        _ = Map(Mix([first], [1]), dict).lengths
 
 
 @pytest.mark.parametrize(
@@ -117,6 +119,17 @@ def test_a_mix_follows_its_weights_and_repeats_as_little_as_it_can(make):
         assert [count for x, count in counts.items() if x < 100] == [1] * 90
         assert [counts[x] for x in range(100, 110)] == [3] * 10
     assert set(epochs[0]) != set(epochs[1])
+
+
+def test_a_large_mix_gives_the_same_samples_one_by_one_as_in_bulk():
+    mix = Mix([numbers(0, 5000), numbers(5000, 80_000)], [1, 1])
+    indices = np.arange(0, len(mix), 500)
+    assert [mix[index]["x"] for index in indices] == mix.read(indices).columns[0].tolist()
+
+
+def test_parts_whose_labels_mean_different_classes_give_a_warning():
+    with pytest.warns(UserWarning, match="classes differently"):
+        Concat([Plain(0, 1, metadata={"classes": [name]}) for name in "ab"])
 
 
 def test_a_share_below_one_sample_gets_its_turn():

@@ -12,7 +12,7 @@ import numpy as np
 
 from ringfeed_shared.datasets.adapt import fingerprint_of
 from ringfeed_shared.datasets.store import MAX_BUFFERS, RecordStore
-from ringfeed_shared.datasets.wrapper import Wrapper, lengths_of
+from ringfeed_shared.datasets.wrapper import Wrapper
 from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.limits import parse_size
 from ringfeed_shared.memory import Bytes
@@ -78,10 +78,6 @@ class Cache(Wrapper):
     def stats(self) -> dict[str, int]:
         """How many samples are kept, and the bytes that they and the index take."""
         return {"samples": len(self._store), "bytes": self._store.used_bytes}
-
-    @property
-    def lengths(self) -> Indices | None:
-        return lengths_of(self.dataset)
 
     @property
     def fingerprint(self) -> str:

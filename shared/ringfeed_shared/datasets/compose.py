@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ringfeed_shared.datasets.adapt import adapt, needs_batches, read_batch
+from ringfeed_shared.datasets.mixing import Mixture, group_by_interval
 from ringfeed_shared.datasets.wrapper import Wrapper, lengths_of
 from ringfeed_shared.hashing import derive_key
 from ringfeed_shared.permutation import Indices, Permutation
@@ -52,9 +53,7 @@ class _Selection(Wrapper):
             _scatter(samples, rows, read_batch(part, inner))
         return samples
 
-    @property
-    def lengths(self) -> Indices | None:
-        """Each sample's length, if every part knows its own. In a Mix, those of the current epoch."""
+    def _known_lengths(self) -> Indices | None:
         known: dict[int, Any] = {id(part): lengths_of(part) for part in self.parts}
         if any(lengths is None for lengths in known.values()):
             return None
@@ -145,29 +144,24 @@ class Mix(_Selection):
             raise ValueError(f"length must be at least 1, not {length}.")
         totals = [Fraction(0), *accumulate(map(Fraction, self.weights))]
         self._exact_starts = [total * self._length / totals[-1] for total in totals]
-        self._latest: tuple[int, list[int], Permutation, list[Permutation]] | None = None
+        self._latest: Mixture | None = None
 
     def __len__(self) -> int:
         return self._length
 
     def source(self, index: int) -> tuple[Any, int]:
-        part, _, inner = next(self._shares(np.array([index])))
-        return part, int(inner[0])
+        number, inner = self._mixture().source(index)
+        return self.parts[number], inner
 
     def _shares(self, indices: Indices) -> Iterator[Share]:
-        key, plan = epoch_key("mix"), self._latest
-        if plan is None or plan[0] != key:
-            # One random offset rounds every boundary, so that a share below one sample still gets its turn.
-            offset = Fraction(derive_key("mix offset", key), 2**64)
-            plan = self._latest = (
-                key,
-                [math.floor(start + offset) for start in self._exact_starts],
-                Permutation(self._length, key),
-                [Permutation(size, derive_key("mix part", key, n)) for n, size in enumerate(self._sizes)],
-            )
-        _, starts, interleave, orders = plan
-        for number, rows, turns in group_by_interval(starts, interleave(indices)):
-            yield self.parts[number], rows, orders[number](turns % self._sizes[number])
+        for number, rows, inner in self._mixture().shares(indices):
+            yield self.parts[number], rows, inner
+
+    def _mixture(self) -> Mixture:
+        key, mixture = epoch_key("mix"), self._latest
+        if mixture is None or mixture.key != key:
+            mixture = self._latest = Mixture(key, self._exact_starts, self._sizes)
+        return mixture
 
     @property
     def fingerprint(self) -> str:
@@ -192,18 +186,6 @@ def random_split(dataset: Any, lengths: Sequence[float], *, seed: int = 0) -> li
         raise ValueError(f"lengths must not be negative: got {lengths}.")
     order = Permutation(total, derive_key("split", operator.index(seed)))
     return [Subset(dataset, order(np.arange(*span))) for span in pairwise([0, *accumulate(counts)])]
-
-
-def group_by_interval(starts: Any, values: Indices) -> Iterator[tuple[int, Indices, Indices]]:
-    """For each interval that holds some of `values`: its number, their places in order, and their offsets."""
-    numbers = np.searchsorted(starts, values, side="right") - 1
-    order = np.argsort(numbers.astype(np.min_scalar_type(len(starts))), kind="stable")  # A radix sort.
-    first = 0
-    counts = np.bincount(numbers)
-    for number in np.flatnonzero(counts).tolist():
-        rows = order[first : first + counts[number]]
-        first += len(rows)
-        yield number, rows, values[rows] - starts[number]
 
 
 def _scatter(column: Column, rows: Indices, values: Any) -> None:

@@ -26,6 +26,7 @@ from ringfeed_shared.datasets.files import (
     reading,
     sampled_digest,
 )
+from ringfeed_shared.datasets.gather import gather
 from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.extras import require
 from ringfeed_shared.limits import memory_to_spare
@@ -119,7 +120,7 @@ class ParquetDataset(FileDataset):
         self._check_files(indices)
         for column, rows in zip(self._columns, out, strict=True):
             if isinstance(column, Numbers):
-                column.values.take(indices, axis=0, out=np.asarray(rows), mode="clip")
+                gather(column.values, indices, np.asarray(rows))
             else:
                 rows[:] = column.take(indices)
 

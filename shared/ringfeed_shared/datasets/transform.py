@@ -17,8 +17,6 @@ class Map(Wrapper):
     a batch with as many rows.
     """
 
-    lengths = None  # `fn` may change them.
-
     def __init__(self, dataset: Any, fn: Callable[[Any], Any], *, batched: bool = False) -> None:
         if not callable(fn):
             raise TypeError(f"Map needs a function as its second argument, not a {type(fn).__name__}.")
@@ -44,6 +42,9 @@ class Map(Wrapper):
         if not len(indices):
             return []
         return _as_rows(self.fn(stack(read_batch(self.parts[0], indices)).batch()), len(indices))
+
+    def _known_lengths(self) -> None:
+        return None  # `fn` may change them.
 
     @property
     def fingerprint(self) -> str:

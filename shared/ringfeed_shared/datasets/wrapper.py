@@ -1,5 +1,6 @@
 """The base of datasets that are made of other datasets."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ringfeed_shared.datasets.adapt import adapt, fingerprint_of, is_frozen, metadata_of, schema_of
 from ringfeed_shared.datasets.base import Dataset
+from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.hashing import digest
 from ringfeed_shared.permutation import Indices
 
@@ -23,7 +25,11 @@ class Wrapper(Dataset):
         self.varies_by_epoch = any(getattr(part, "varies_by_epoch", False) for part in self.parts)
         self.collate_fn = _common(getattr(part, "collate_fn", None) for part in self.parts)
         self.vocabulary = _common(getattr(part, "vocabulary", None) for part in self.parts)
-        self.metadata = _agreed([metadata_of(part) for part in self.parts])
+        metadata = [metadata_of(part) for part in self.parts]
+        self.metadata = _agreed(metadata)
+        if "classes" not in self.metadata and all("classes" in own for own in metadata):
+            advice = "Give them all the same classes=."
+            warnings.warn(f"These datasets number their classes differently. {advice}", stacklevel=3)
 
     def __len__(self) -> int:
         return len(self.parts[0])
@@ -40,6 +46,19 @@ class Wrapper(Dataset):
         part, inner = self.source(self.in_range(index))
         place: str | None = part.locate(inner) if hasattr(part, "locate") else None
         return place
+
+    @property
+    def lengths(self) -> Indices | None:
+        """Each sample's length, for `max_tokens=`, if it is known without reading the samples."""
+        if self.varies_by_epoch and self.schema is None:
+            raise DatasetError(
+                "max_tokens= needs each index to keep its length, but this dataset's samples change each "
+                "epoch. In place of a Mix, use Concat, with weights= on the loader."
+            )
+        return self._known_lengths()
+
+    def _known_lengths(self) -> Indices | None:
+        return lengths_of(self.parts[0])
 
     def _digest(self, kind: str, *options: bytes | memoryview) -> str:
         """A fingerprint from the parts' and from the wrapper's own options."""
