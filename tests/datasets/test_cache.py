@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import pickle
 import random
@@ -91,6 +92,26 @@ def test_a_writer_killed_halfway_leaves_no_lock_and_no_half_sample(writes):
     assert exit_status(die_while_writing) == -signal.SIGKILL
     assert all(is_photo(cache[index], index) for index in (2, 9, 2, 9))
     assert cache.dataset.calls == [2, 9]
+
+
+def test_processes_that_race_for_the_same_samples_store_each_once():
+    def sample(index):
+        return np.full(index % 50, index)
+
+    cache = Cache(Map(range(1500), sample))
+
+    def check():
+        assert all(np.array_equal(cache[index], sample(index)) for index in range(len(cache)))
+
+    racers = [multiprocessing.get_context("fork").Process(target=check) for _ in range(3)]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join()
+    assert [racer.exitcode for racer in racers] == [0, 0, 0]
+    alone = Cache(cache.dataset)
+    assert len(list(alone)) == 1500 and cache.stats() == alone.stats()
+    check()
 
 
 def test_fixed_rows_are_gathered_from_hits_and_misses():

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -49,6 +50,24 @@ def test_a_cache_serves_later_epochs_and_other_seeds(tmp_path):
             assert sorted(joined(epoch, "x_lengths")) == list(range(1, 31))
     os.close(log)
     assert len((tmp_path / "log").read_bytes()) == 30
+
+
+def stamped():
+    """A cache whose samples would differ if they were computed again."""
+    return Map(
+        Cache(Map(range(30), lambda index: {"x": [index] * (index + 1), "at": time.time_ns()})), jitter
+    )
+
+
+def test_trainers_with_different_seeds_share_a_cache_on_a_daemon(serve):
+    daemon = serve("data=test_composed_loading:stamped", "--workers", 2, cwd=os.path.dirname(__file__))
+    found = []
+    for seed in (1, 2):
+        options = {"address": daemon.address, "shuffle": True, "seed": seed, "collate_fn": Pad(lengths=True)}
+        with ringfeed.connect("data", 8, **options) as loader:
+            batches = list(loader)
+        found.append(list(zip(joined(batches, "x_lengths"), joined(batches, "at"), strict=True)))
+    assert len(found[0]) == 30 and found[0] != found[1] and sorted(found[0]) == sorted(found[1])
 
 
 def test_the_trainer_learns_that_a_cache_refuses_augmentations():

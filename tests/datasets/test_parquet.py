@@ -84,6 +84,11 @@ def test_columns_are_chosen_and_structs_flattened(write):
         ParquetDataset(path, ["b"])
 
 
+def test_an_extension_type_is_read_as_it_is_stored(write):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8).reshape(2, 2, 2))
+    assert ParquetDataset(write({"x": tensors}))[1]["x"].tolist() == [4, 5, 6, 7]
+
+
 def test_a_wide_table_is_read_in_full(write):
     row = {f"c{n}": n for n in range(150)}
     assert ParquetDataset(write({name: [n] for name, n in row.items()}))[0] == row

@@ -196,7 +196,7 @@ def _within(name: str, column: str) -> bool:
 
 
 def _column_types(schema: Any, chosen: list[str] | None, path: str) -> dict[str, Any]:
-    flat = _flattened(schema.empty_table()).schema
+    flat = _flattened(require("pyarrow", "parquet").Table.from_batches([], schema)).schema
     if chosen is None:
         names = [name for name in flat.names if not name.startswith("__index_level_")]  # Added by pandas.
     else:
