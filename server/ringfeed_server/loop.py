@@ -22,7 +22,7 @@ from ringfeed_server.scheduler import CloseSlot, Instruction, Scheduler, Start, 
 from ringfeed_server.settings import Settings
 from ringfeed_server.snapshot import Meter, snapshot
 from ringfeed_shared.channel import Channel
-from ringfeed_shared.errors import DatasetError, ProtocolError, UnknownDatasetError
+from ringfeed_shared.errors import DatasetError, Error, ProtocolError, UnknownDatasetError
 from ringfeed_shared.layout import NO_MARK
 from ringfeed_shared.protocol import (
     MAX_NAME_CHARACTERS,
@@ -145,6 +145,11 @@ class EventLoop:
         self._scheduler.worker_died(
             worker, cause, self._slots.mark(work.slot.id) if isinstance(work, Run) else NO_MARK
         )
+
+    def pool_failed(self, error: Error) -> None:
+        for peer in list(self._door.peers.values()):
+            self._door.drop(peer, error)
+        self._supervisor.send(Refused.because(error))
 
     def _kill_abandoned(self) -> float | None:
         """Returns how long until this is due again."""

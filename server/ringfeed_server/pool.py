@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from ringfeed_server.jobs import JOBS, Catalog, Exited, Forget, Job, Kill, Reply, Spawned
 from ringfeed_server.reactor import Reactor
 from ringfeed_shared.channel import Channel
+from ringfeed_shared.errors import Error
 
 
 class PoolEvents(Protocol):
@@ -24,6 +25,9 @@ class PoolEvents(Protocol):
 
     def worker_died(self, worker: int, cause: str) -> None:
         """Only once nothing more can be written to the slot of its job."""
+
+    def pool_failed(self, error: Error) -> None:
+        """It can give no worker. Trainers are told why, and the producer stops."""
 
 
 class PoolContext(NamedTuple):

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from ringfeed_server.jobs import JOBS, Catalog, Exited, Kill, Served, Serving, Spawned
 from ringfeed_server.loop import EventLoop
+from ringfeed_server.pool import LocalPool
 from ringfeed_server.processes import describe_exit, fork, limit_compute_threads
 from ringfeed_server.settings import Settings
 from ringfeed_server.worker import Worker
@@ -90,7 +91,11 @@ class Supervisor:
             return False
         self._hear_loop(self._loop)
         self._reap()
-        if signal.SIGHUP in signals and self._hooks.reload and (sources := self._hooks.reload()) is not None:
+        if signal.SIGHUP in signals and self._settings.pool is not LocalPool:
+            log.error("A daemon on Ray cannot reload. Restart it: trainers will reconnect and lose nothing.")
+        elif (
+            signal.SIGHUP in signals and self._hooks.reload and (sources := self._hooks.reload()) is not None
+        ):
             self._adopt(sources)
             self._start_workers()
         return True
