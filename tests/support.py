@@ -92,23 +92,23 @@ def assert_same(actual, expected):
 class Daemon:
     """`ringfeed serve` in a process of its own. Its output goes to `self.log`."""
 
-    def __init__(self, address, *arguments, env=None, cwd=None):
+    def __init__(self, address, *arguments, env=None, cwd=None, prefix=()):
         self.address, self.arguments = Path(address), [str(argument) for argument in arguments]
         self.log = self.address.with_suffix(".log")
         self._options = {"env": environment(**(env or {})), "cwd": cwd}
-        self.process = None
+        self.process, self._prefix = None, prefix
 
     def start(self, wait=True):
         with self.log.open("a") as log:
-            command = [*RINGFEED, "serve", *self.arguments, "--address", str(self.address)]
+            command = [*self._prefix, *RINGFEED, "serve", *self.arguments, "--address", str(self.address)]
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._options
             )
         if wait:
-            wait_until(self._answers, "the daemon to start", timeout=120)
+            wait_until(self.answers, "the daemon to start", timeout=120)
         return self
 
-    def _answers(self):
+    def answers(self):
         assert self.process.poll() is None, self.log.read_text()
         with suppress(ringfeed.DaemonError):
             return fetch_status(self.address, 1)

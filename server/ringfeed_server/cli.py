@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+from dataclasses import replace
 
 from ringfeed_server.daemon import Daemon
 from ringfeed_server.settings import Settings
@@ -28,6 +29,7 @@ def main() -> None:
     serve = parser.add_subparsers(required=True).add_parser("serve")
     serve.add_argument("sources", nargs="+")
     serve.add_argument("--address")
+    serve.add_argument("--ray")
     serve.add_argument("--workers", type=int, default=usable_cores())
     serve.add_argument("--memory", type=parse_size, default=min(2**30, memory_limit() // 2))
     arguments = parser.parse_args()
@@ -36,6 +38,11 @@ def main() -> None:
         with Daemon(address) as daemon:
             sources = {name: _open(source) for name, source in (s.split("=", 1) for s in arguments.sources)}
             hooks = Hooks(on_serving=lambda: print(f"Serving at {address}", flush=True))
-            daemon.serve(sources, Settings(arguments.workers, arguments.memory), hooks)
+            settings = Settings(arguments.workers, arguments.memory)
+            if arguments.ray:
+                from ringfeed_server.raypool import ray_pool
+
+                settings = replace(settings, pool=ray_pool(arguments.ray, sources, arguments.workers))
+            daemon.serve(sources, settings, hooks)
     except Error as error:
         sys.exit(f"ringfeed: {error}")
