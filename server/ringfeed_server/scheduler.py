@@ -263,7 +263,9 @@ class Scheduler:
             trainer.plan, trainer.unit = Plan(epoch + 1, 0, trainer.later_epochs), trainer.later_epochs.first
             self.cache.sweep(trainer.family)
         large = trainer.account.slot * self._window > WINDOW_BYTES
-        window = 3 if trainer.join.recipe.lane is not None else self.width + 2 if large else self._window
+        window = self.width + 2 if large else self._window
+        if trainer.join.recipe.lane is not None:  # Room for `prefetch` runs, besides the one being read.
+            window = max(trainer.join.prefetch or 0, 2) + 1
         return trainer.cursor < trainer.until and trainer.ahead < min(window, MAX_WINDOW)
 
     def _worker_for(self, trainer: Trainer) -> int | None:
@@ -280,7 +282,7 @@ class Scheduler:
         stream, cuts, cost = family.stream(plan), plan.cuts, family.cost
         too_large, next_begin = self.cache.find(family, stream, begin)
         batches = cost.batches_per_run(cuts.size, self.budget.share(trainer.account) // (self._window + 2))
-        if trainer.join.prefetch is not None:
+        if trainer.join.prefetch is not None and family.recipe.lane is None:
             batches = min(batches, max(1, trainer.join.prefetch // (self.width + 1)))
         step, room = cuts.step_at(begin), self.budget.room(trainer.account)
         limit = too_large.end if too_large else next_begin or NO_LIMIT
