@@ -78,6 +78,13 @@ def detach(name: str) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
 
 
+def renew_multiprocessing_objects() -> None:
+    """As multiprocessing's own children do. Else a Manager's proxies would all talk on the parent's connection."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util._finalizer_registry.clear()
+        util._run_after_forkers()
+
+
 def describe_exit(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
     if code >= 0:

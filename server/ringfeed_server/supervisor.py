@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from ringfeed_server.jobs import JOBS, Catalog, Exited, Kill, Served, Serving, Spawned
 from ringfeed_server.loop import EventLoop
 from ringfeed_server.pool import LocalPool
-from ringfeed_server.processes import describe_exit, fork, limit_compute_threads
+from ringfeed_server.processes import describe_exit, fork, limit_compute_threads, renew_multiprocessing_objects
 from ringfeed_server.settings import Settings
 from ringfeed_server.worker import Worker
 from ringfeed_shared.channel import Channel
@@ -168,6 +168,7 @@ class Supervisor:
             for_loop.close()
             with suppress(OSError):  # A worker that wakes must not take the core from a trainer in next().
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            renew_multiprocessing_objects()
             Worker(self._sources).serve(theirs)
 
         pid = fork("ringfeed-worker", run_worker, dies_with_parent=True)
