@@ -35,6 +35,10 @@ class DatasetSource:
     def __init__(self, dataset: Any, collate_fn: Collate | None = None) -> None:
         self.dataset = adapt(dataset)
         self.collate_fn = collate_fn or getattr(dataset, "collate_fn", None)
+        self._given = dataset, collate_fn
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DatasetSource, self._given  # An adapted dataset would be a second copy of the same arrays.
 
     @property
     def frozen(self) -> bool:
