@@ -21,7 +21,12 @@ from typing import Any, NamedTuple
 from ringfeed_server.jobs import JOBS, Catalog, Exited, Kill, Served, Serving, Spawned
 from ringfeed_server.loop import EventLoop
 from ringfeed_server.pool import LocalPool
-from ringfeed_server.processes import describe_exit, fork, limit_compute_threads, renew_multiprocessing_objects
+from ringfeed_server.processes import (
+    describe_exit,
+    fork,
+    limit_compute_threads,
+    renew_multiprocessing_objects,
+)
 from ringfeed_server.settings import Settings
 from ringfeed_server.worker import Worker
 from ringfeed_shared.channel import Channel
@@ -76,6 +81,9 @@ class Supervisor:
                 pass
         finally:
             self._stop_all()
+            signal.set_wakeup_fd(-1)
+            self._signals.close()
+            self._wakeup.close()
 
     def _step(self) -> bool:
         assert self._loop is not None
