@@ -79,7 +79,9 @@ class EventLoop:
         joined = peer.id in self._scheduler.trainers
         match message:
             case Want() if joined:
-                peer.report = message.report or peer.report
+                if message.report:
+                    peer.report = message.report
+                    self._meter.note_report(peer, self._scheduler.width)
                 self._scheduler.trainer_wants(peer.id, message)
             case Seek() if joined:
                 self._scheduler.trainer_sought(peer.id, message)

@@ -4,17 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ringfeed_server.catalog import Knowledge
 from ringfeed_server.door import Peer
 from ringfeed_server.jobs import Filled, Reply
 from ringfeed_server.ledger import Trainer
+from ringfeed_server.pace import ADVICE, History, Moment, Situation
 from ringfeed_server.scheduler import Scheduler
+from ringfeed_shared.hashing import digest
 
 
 @dataclass
 class Meter:
-    """Totals since the event loop started."""
+    """Totals since the event loop started, and what each trainer has reported of late."""
 
     started: float = field(default_factory=monotonic)
     labels: dict[int, str] = field(default_factory=dict)  # Of the live workers.
@@ -22,6 +25,7 @@ class Meter:
     bytes: int = 0
     busy_seconds: float = 0.0
     worker_deaths: int = 0
+    histories: WeakKeyDictionary[Peer, History] = field(default_factory=WeakKeyDictionary)
 
     def count(self, reply: Reply) -> None:
         if isinstance(reply, Filled):
@@ -29,13 +33,22 @@ class Meter:
             self.bytes += reply.used
             self.busy_seconds += reply.seconds
 
+    def note_report(self, peer: Peer, workers: int) -> None:
+        moment = Moment(monotonic(), peer.report, self.busy_seconds / workers)
+        self.histories.setdefault(peer, History()).add(moment)
+
 
 def snapshot(
     scheduler: Scheduler, knowledge: Knowledge, peers: Mapping[bytes, Peer], meter: Meter
 ) -> dict[str, Any]:
     datasets = [(name, knowledge.description(key)) for key, name in knowledge.names.items()]
+    trainers = [_trainer(t, peers[t.id], scheduler, knowledge, meter) for t in scheduler.trainers.values()]
+    verdict = min((each["verdict"] for each in trainers), key=list(ADVICE).index, default="idle")
+    load = max((each["worker_load"] for each in trainers), default=0.0)
     return {
         "uptime_s": monotonic() - meter.started,
+        "verdict": verdict,
+        "advice": ADVICE[verdict],
         "datasets": [
             {"name": name, "samples": known and known.length, "fingerprint": known and known.fingerprint}
             for name, known in datasets
@@ -44,6 +57,7 @@ def snapshot(
             "count": scheduler.width,
             "processes": list(meter.labels.values()),
             "busy": len(scheduler.busy),
+            "load": load or min(len(scheduler.busy) / scheduler.width, 1.0),
             "busy_s": meter.busy_seconds,
             "deaths": meter.worker_deaths,
             "runs": meter.runs,
@@ -55,24 +69,35 @@ def snapshot(
             "reserved": scheduler.budget.reserved,
             "kept": scheduler.cache.kept_bytes,
         },
-        "trainers": [
-            _trainer(t, peers[t.id], scheduler, knowledge, meter) for t in scheduler.trainers.values()
-        ],
+        "trainers": trainers,
     }
 
 
 def _trainer(trainer: Trainer, peer: Peer, scheduler: Scheduler, knowledge: Knowledge, meter: Meter) -> Any:
     recipe, awaited = trainer.join.recipe, trainer.waiting[0].run if trainer.waiting else None
+    pace = meter.histories.get(peer, History()).pace(monotonic(), _situation(trainer, scheduler))
     return {
+        "id": digest(peer.id)[:8],  # Names may repeat, and the routing id is the connection's secret.
         "name": peer.name,
         "dataset": knowledge.names[peer.dataset],
         "batch_size": recipe.batch_size,
         "rank": recipe.rank,
         "world_size": recipe.world,
         **peer.report._asdict(),
+        **pace._asdict(),
         "runs_ahead": trainer.ahead,
         "held": trainer.account.busy + trainer.account.lent,
         "shares_stream_with": len(trainer.family.trainers) - 1,
         "cramped": trainer.cramped,
         "waits_for": next((meter.labels[w] for w, work in scheduler.busy.items() if work is awaited), None),
     }
+
+
+def _situation(trainer: Trainer, scheduler: Scheduler) -> Situation:
+    wants_more = trainer.cursor < trainer.until and trainer.unit < trainer.plan.cuts.end
+    starved = trainer.announced == trainer.finished and (wants_more or bool(trainer.waiting))
+    cache, family = scheduler.cache, trainer.family
+    # Kept runs may take half of the budget. A few come and go at any moment, so nearly full counts as full.
+    margin = max(trainer.account.slot, scheduler.budget.total // 8)
+    full = family.kept_bytes > 0 and cache.kept_bytes + margin > scheduler.budget.total // 2
+    return Situation(starved, trainer.cramped, crowded_out=full and len(family.trainers) > 1)

@@ -28,6 +28,7 @@ from ringfeed_server.processes import (
     renew_multiprocessing_objects,
 )
 from ringfeed_server.settings import Settings
+from ringfeed_server.stopping import STOP_SIGNALS, stoppable
 from ringfeed_server.worker import Worker
 from ringfeed_shared.channel import Channel
 from ringfeed_shared.errors import DaemonError
@@ -42,6 +43,8 @@ Sources = Mapping[str, Source]
 @dataclass
 class Hooks:
     on_serving: Callable[[], object] = lambda: None
+    # Runs in each new event-loop process, and may start threads.
+    in_loop: Callable[[], object] = lambda: None
     # On SIGHUP: what to serve from now on, or None for no change. A source that stays must be the same object.
     reload: Callable[[], Sources | None] | None = None
     lifeline: socket.socket | None = None  # End-of-file here stops the producer.
@@ -94,19 +97,31 @@ class Supervisor:
         ready = dict(poller.poll())
         if self._hooks.lifeline and self._hooks.lifeline.fileno() in ready:
             return False
-        signals = self._signals.recv(4096) if self._signals.fileno() in ready else b""
-        if signal.SIGTERM in signals or signal.SIGINT in signals:
+        signals = self._pending_signals()  # Even if not `ready`: a signal to the group ends the loop first.
+        if STOP_SIGNALS.intersection(signals):
             return False
         self._hear_loop(self._loop)
         self._reap()
         if signal.SIGHUP in signals and self._settings.pool is not LocalPool:
             log.error("A daemon on Ray cannot reload. Restart it: trainers will reconnect and lose nothing.")
-        elif (
-            signal.SIGHUP in signals and self._hooks.reload and (sources := self._hooks.reload()) is not None
-        ):
+        elif signal.SIGHUP in signals and (sources := self._reload()) is not None:
             self._adopt(sources)
             self._start_workers()
         return True
+
+    def _reload(self) -> Sources | None:
+        if self._hooks.reload is None:
+            return None
+        with stoppable():
+            # A stop that has come since the hangup must not wait for the load.
+            stopping = STOP_SIGNALS.intersection(self._pending_signals(socket.MSG_PEEK))
+            return None if stopping else self._hooks.reload()
+
+    def _pending_signals(self, flags: int = 0) -> bytes:
+        try:
+            return self._signals.recv(4096, flags | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return b""
 
     def _hear_loop(self, loop: Channel) -> None:
         try:
@@ -156,6 +171,7 @@ class Supervisor:
 
         def run_loop() -> None:
             self._close_private()
+            self._hooks.in_loop()
             EventLoop(self._settings, self._listener, theirs).run()
 
         self._loop_pid = fork("ringfeed-loop", run_loop, dies_with_parent=True)

@@ -1,0 +1,1 @@
+"""What to serve and how: from flags, `RINGFEED_*` variables and a TOML file."""

@@ -1,0 +1,93 @@
+"""The datasets that the file and the command line name."""
+
+import os
+import re
+from pathlib import Path
+
+from ringfeed_server.config.checks import ConfigError, suggestion
+from ringfeed_server.config.file import ConfigFile, Flags, blaming, read_config
+from ringfeed_server.config.options import flag_of
+from ringfeed_server.config.specs import CALLABLE, TYPES, Spec, detect_type, parse_spec
+from ringfeed_shared.protocol import MAX_NAME_CHARACTERS
+
+_SOURCE_FLAGS = ("seq_len", "dtype", "vocab")
+
+
+def list_datasets(flags: Flags, file: ConfigFile) -> dict[str, Spec]:
+    """The file's, then the command line's, which replace any of the same name."""
+    given = _from_command_line(flags["sources"], flags)
+    specs = _from_file(file, skip=set(given)) | given
+    if not specs:
+        raise ConfigError(
+            "There is nothing to serve. Name a SOURCE, or a --config file with [datasets.NAME]."
+        )
+    for name in specs:
+        if not 0 < len(name) <= MAX_NAME_CHARACTERS or not name.isprintable():
+            raise ConfigError(
+                f"A dataset's name has 1 to {MAX_NAME_CHARACTERS} printable characters: {name!r}."
+            )
+    return specs
+
+
+def list_one(flags: Flags) -> tuple[str, dict[str, Spec]]:
+    """The name of the dataset that `inspect` or `bench` was given, and the listing that holds it."""
+    file, source = read_config(flags), flags["source"]
+    names = file.table.get("datasets", {})
+    if source in names:
+        return source, list_datasets({**flags, "sources": []}, file)
+    if flags["config"]:
+        raise ConfigError(f"{file.path} has no dataset {source!r}. {suggestion(source, names)}")
+    specs = _from_command_line([source], flags)
+    return next(iter(specs)), specs
+
+
+def _from_file(file: ConfigFile, skip: set[str]) -> dict[str, Spec]:
+    with blaming(file.path):
+        return {
+            name: parse_spec(table, f"datasets.{name}", file.path.parent)
+            for name, table in file.table.get("datasets", {}).items()
+            if name not in skip
+        }
+
+
+def _from_command_line(arguments: list[str], flags: Flags) -> dict[str, Spec]:
+    given = {key: flags[key] for key in _SOURCE_FLAGS if flags[key] is not None}
+    specs: dict[str, Spec] = {}
+    for name, source in map(_split_name, arguments):
+        if name in specs:
+            raise ConfigError(f"Two sources are called {name!r}. Name each, as in NAME={source}.")
+        if _is_code(source):
+            specs[name] = parse_spec({"factory": source}, name, Path.cwd())
+            continue
+        kind = detect_type(source)
+        options = {key: value for key, value in given.items() if key in TYPES[kind]}
+        if "seq_len" in TYPES[kind] and "seq_len" not in options:
+            raise ConfigError(f"{source} holds {kind}, which needs --seq-len: the length of one sample.")
+        specs[name] = parse_spec({"type": kind, "path": source, **options}, name, Path.cwd())
+    for key in given:
+        if not any(key in TYPES[spec.type] for spec in specs.values()):
+            raise ConfigError(f"{flag_of(key)} does not apply to any SOURCE on the command line.")
+    return specs
+
+
+def _split_name(argument: str) -> tuple[str, str]:
+    """A path may hold an equals sign too, as in `tables/year=2026`."""
+    name, equals, source = argument.partition("=")
+    if equals and "/" not in name and not os.path.exists(argument):
+        if not source:
+            raise ConfigError(f"{argument!r} names no source. Write NAME=PATH or NAME=module:callable.")
+        return name, source
+    if _is_code(argument):
+        return re.split("[:.]", argument)[-1], argument
+    path = Path(os.path.abspath(argument))
+    if path.is_dir():
+        return path.name, argument
+    return (path.stem if path.exists() else path.parent.name), argument
+
+
+def _is_code(source: str) -> bool:
+    if re.match(r"[^:]+\.py(:|$)", source) and os.path.isfile(source.partition(":")[0]):
+        raise ConfigError(
+            f"Name code as module:callable, without .py, from the module's folder: not {source}."
+        )
+    return bool(CALLABLE.fullmatch(source)) and not os.path.exists(source)
