@@ -71,7 +71,7 @@ class EventLoop:
                 self._reactor.run_once(self._kill_abandoned() if settled else 0)
 
     def status(self) -> dict[str, Any]:
-        return snapshot(self._scheduler, self._knowledge, self._door.peers, self._meter)
+        return snapshot(self._scheduler, self._knowledge, self._door.peers, self._meter, self._slots)
 
     # Trainers.
 
@@ -145,7 +145,7 @@ class EventLoop:
         self._meter.labels.pop(worker, None)
         self._meter.worker_deaths += work is not None
         self._scheduler.worker_died(
-            worker, cause, self._slots.mark(work.slot.id) if isinstance(work, Run) else NO_MARK
+            worker, cause, self._slots.take_mark(work.slot.id) if isinstance(work, Run) else NO_MARK
         )
 
     def pool_failed(self, error: Error) -> None:

@@ -23,9 +23,12 @@ class SlotFiles:
         return self._fds[slot]
 
     def mark(self, slot: int) -> int:
-        """What a dead worker was making. It is cleared, so that it cannot be blamed on the next one."""
-        mark = int.from_bytes(os.pread(self.fd(slot), 8, 0), "little")
-        if mark != NO_MARK:
+        """What the slot's worker is making, or was when it died."""
+        return int.from_bytes(os.pread(self.fd(slot), 8, 0), "little")
+
+    def take_mark(self, slot: int) -> int:
+        """Clears the mark, so that it cannot be blamed on the next worker."""
+        if (mark := self.mark(slot)) != NO_MARK:
             os.pwrite(self.fd(slot), NO_MARK.to_bytes(8, "little"), 0)
         return mark
 

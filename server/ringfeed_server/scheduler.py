@@ -27,7 +27,7 @@ MAX_WINDOW = 96  # Runs ahead of one trainer. Their descriptors must fit its soc
 WINDOW_BYTES = 256 * 2**20  # Past this, a trainer's window holds only enough runs to keep the workers busy.
 _BEHIND_DISCOUNT = 3  # A trainer that is behind on a shared stream gets this many turns for another's one.
 _COSTLY_SECONDS_PER_BYTE = 2e-9  # Twenty times the cost of a copy.
-_COSTLY_SECONDS = 2e-3  # Less than this is mostly overhead.
+_COSTLY_SECONDS = 8e-3  # Less than this may be overhead, or a worker that was preempted.
 
 
 class Start(NamedTuple):
@@ -262,11 +262,15 @@ class Scheduler:
                 return False
             trainer.plan, trainer.unit = Plan(epoch + 1, 0, trainer.later_epochs), trainer.later_epochs.first
             self.cache.sweep(trainer.family)
-        large = trainer.account.slot * self._window > WINDOW_BYTES
-        window = self.width + 2 if large else self._window
-        if trainer.join.recipe.lane is not None:  # Room for `prefetch` runs, besides the one being read.
-            window = max(trainer.join.prefetch or 0, 2) + 1
-        return trainer.cursor < trainer.until and trainer.ahead < min(window, MAX_WINDOW)
+        return trainer.cursor < trainer.until and trainer.ahead < min(self._window_of(trainer), MAX_WINDOW)
+
+    def _window_of(self, trainer: Trainer) -> int:
+        """How many runs it may have ahead, the one that it is reading included."""
+        if trainer.join.recipe.lane is not None:
+            return max(trainer.join.prefetch or 0, 2) + 1
+        if trainer.join.prefetch is not None:
+            return MAX_WINDOW  # Its credit is the bound.
+        return self.width + 2 if trainer.account.slot * self._window > WINDOW_BYTES else self._window
 
     def _worker_for(self, trainer: Trainer) -> int | None:
         lane = trainer.join.recipe.lane

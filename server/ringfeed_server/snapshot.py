@@ -10,9 +10,11 @@ from ringfeed_server.catalog import Knowledge
 from ringfeed_server.door import Peer
 from ringfeed_server.jobs import Filled, Reply
 from ringfeed_server.ledger import Trainer
+from ringfeed_server.memfds import SlotFiles
 from ringfeed_server.pace import ADVICE, History, Moment, Situation
 from ringfeed_server.scheduler import Scheduler
 from ringfeed_shared.hashing import digest
+from ringfeed_shared.layout import name_mark
 
 
 @dataclass
@@ -39,10 +41,16 @@ class Meter:
 
 
 def snapshot(
-    scheduler: Scheduler, knowledge: Knowledge, peers: Mapping[bytes, Peer], meter: Meter
+    scheduler: Scheduler, knowledge: Knowledge, peers: Mapping[bytes, Peer], meter: Meter, slots: SlotFiles
 ) -> dict[str, Any]:
     datasets = [(name, knowledge.description(key)) for key, name in knowledge.names.items()]
-    trainers = [_trainer(t, peers[t.id], scheduler, knowledge, meter) for t in scheduler.trainers.values()]
+    trainers = [
+        {
+            **_trainer(t, peers[t.id], scheduler, knowledge, meter),
+            "waits_for": _awaited(t, scheduler, meter, slots),
+        }
+        for t in scheduler.trainers.values()
+    ]
     verdict = min((each["verdict"] for each in trainers), key=list(ADVICE).index, default="idle")
     load = max((each["worker_load"] for each in trainers), default=0.0)
     return {
@@ -74,7 +82,7 @@ def snapshot(
 
 
 def _trainer(trainer: Trainer, peer: Peer, scheduler: Scheduler, knowledge: Knowledge, meter: Meter) -> Any:
-    recipe, awaited = trainer.join.recipe, trainer.waiting[0].run if trainer.waiting else None
+    recipe = trainer.join.recipe
     pace = meter.histories.get(peer, History()).pace(monotonic(), _situation(trainer, scheduler))
     return {
         "id": digest(peer.id)[:8],  # Names may repeat, and the routing id is the connection's secret.
@@ -89,8 +97,15 @@ def _trainer(trainer: Trainer, peer: Peer, scheduler: Scheduler, knowledge: Know
         "held": trainer.account.busy + trainer.account.lent,
         "shares_stream_with": len(trainer.family.trainers) - 1,
         "cramped": trainer.cramped,
-        "waits_for": next((meter.labels[w] for w, work in scheduler.busy.items() if work is awaited), None),
     }
+
+
+def _awaited(trainer: Trainer, scheduler: Scheduler, meter: Meter, slots: SlotFiles) -> str | None:
+    """The worker that is making the trainer's next run, and where it is in that."""
+    for worker, work in scheduler.busy.items():
+        if trainer.waiting and work is (run := trainer.waiting[0].run):
+            return f"{meter.labels[worker]}, at {name_mark(slots.mark(run.slot.id))}"
+    return None
 
 
 def _situation(trainer: Trainer, scheduler: Scheduler) -> Situation:

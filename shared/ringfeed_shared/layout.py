@@ -32,6 +32,12 @@ def batch_mark(first_index: int) -> int:
     return 2 * first_index + 1
 
 
+def name_mark(mark: int) -> str:
+    if mark == NO_MARK:
+        return "the run that holds it"
+    return f"the batch that starts with sample {mark // 2}" if mark % 2 else f"sample {mark // 2 - 1}"
+
+
 class Skip(NamedTuple):
     unit: int
     sample: int
