@@ -56,7 +56,7 @@ class Worker:
 
     def _fill(self, job: Fill, fds: Sequence[int]) -> Filled:
         maker = self._maker(job, fds)
-        sink = SlotSink(self._map(job, fds[0], job.size), partial(self._grow, job, fds[0]))
+        sink = SlotSink(map_slot(self._slots, job.slot, fds[0], job.size), partial(self._grow, job, fds[0]))
         started = perf_counter()
         run = maker.make(job.task, sink)
         sink.seal(run)
@@ -80,17 +80,19 @@ class Worker:
                 f"One batch needs at least {format_size(needed)}, but a slot may take {format_size(job.size_limit)},"
                 " half of the ring. Raise the daemon's --memory, or lower batch_size."
             )
-        return self._map(job, fd, slot_size(needed))
+        return map_slot(self._slots, job.slot, fd, slot_size(needed))
 
-    def _map(self, job: Fill, fd: int, size: int) -> memory.Bytes:
-        mapping = self._slots.get(job.slot)
-        if mapping is None or mapping.size != size:
-            try:
-                os.posix_fallocate(fd, 0, size)  # Now, so that a lack of memory is an error and not a SIGBUS.
-                mapping = self._slots[job.slot] = memory.Mapping(fd, size, writable=True, populate=True)
-            except OSError as error:
-                raise MemoryBudgetError(f"Cannot reserve {format_size(size)} for a batch: {error}") from None
-        return mapping.bytes()
+
+def map_slot(mapped: dict[int, memory.Mapping], slot: int, fd: int, size: int) -> memory.Bytes:
+    """The slot at this size, for writing. `mapped` keeps the mapping for its next run."""
+    mapping = mapped.get(slot)
+    if mapping is None or mapping.size != size:
+        try:
+            os.posix_fallocate(fd, 0, size)  # Now, so that a lack of memory is an error and not a SIGBUS.
+            mapping = mapped[slot] = memory.Mapping(fd, size, writable=True, populate=True)
+        except OSError as error:
+            raise MemoryBudgetError(f"Cannot reserve {format_size(size)} for a batch: {error}") from None
+    return mapping.bytes()
 
 
 def flush_output() -> None:

@@ -42,11 +42,11 @@ class Cluster:
             if not any(process.name() == "raylet" for process in host.processes()):
                 host.start_ray(cpus)
 
-    def new_daemon(self, *sources, address=RAY_ADDRESS, workers=WORKERS, **variables):
+    def new_daemon(self, *sources, host=None, address=RAY_ADDRESS, workers=WORKERS, **variables):
         self.stop_daemon()
         self._daemons += 1
         options = ("--ray", address, "--workers", workers)
-        self.daemon = self.north.daemon(
+        self.daemon = (host or self.north).daemon(
             self.folder / f"daemon{self._daemons}", *sources, *options, **variables
         )
         return self.daemon
@@ -242,6 +242,18 @@ def test_a_dataset_that_cannot_be_pickled_is_refused(cluster):
 )
 def test_a_cluster_that_is_not_there_is_an_error(machines, address, words):
     assert words in machines.refusal("rows=node_data:rows", address=address)
+
+
+def test_a_daemon_on_a_machine_that_has_not_joined_the_cluster_is_told_to_join(cluster):
+    cluster.stop_daemon()
+    cluster.south.crash()
+    cluster.south.run("mount", "-t", "tmpfs", "empty", cluster.folder / "ray")  # Hide north's sockets.
+    try:
+        message = cluster.refusal("rows=node_data:rows", host=cluster.south)
+    finally:
+        cluster.south.run("umount", cluster.folder / "ray")
+    assert "Cannot reach the Ray cluster" in message
+    assert "ray start --address" in message
 
 
 def test_trainers_are_told_when_no_worker_is_left(machines):

@@ -9,7 +9,7 @@ from ringfeed_server.jobs import Fill, Filled, Job, Reply
 from ringfeed_server.processes import limit_compute_threads
 from ringfeed_server.raypool.cargo import Cargo
 from ringfeed_server.raypool.isolation import Crash, isolated
-from ringfeed_server.worker import Worker
+from ringfeed_server.worker import Worker, map_slot
 from ringfeed_shared.errors import Error
 from ringfeed_shared.layout import HEADER
 from ringfeed_shared.memory import Bytes, Mapping, create_memfd
@@ -74,10 +74,4 @@ class Actor:
         if len(self._tables) >= _TABLES:
             os.close(self._tables.pop(next(iter(self._tables))))
         self._tables[digest] = create_memfd("table")
-        write_from_start(self._tables[digest], table)
-
-
-def write_from_start(fd: int, data: Bytes) -> None:
-    written = 0
-    while written < len(data):  # One call moves 2 GiB at most.
-        written += os.pwrite(fd, data[written:].data, written)
+        map_slot({}, 0, self._tables[digest], len(table))[:] = table

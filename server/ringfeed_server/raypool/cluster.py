@@ -1,13 +1,16 @@
 """The connection to a Ray cluster. Every call here may block, so none is made on the event loop's thread."""
 
 import logging
+import os
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ringfeed_server.raypool.actor import Actor
 from ringfeed_server.raypool.cargo import Evidence, pack
+from ringfeed_server.raypool.isolation import Crash, isolated
 from ringfeed_shared.errors import DaemonError
 from ringfeed_shared.extras import require
 from ringfeed_shared.source import Source
@@ -45,10 +48,10 @@ class Cluster:
         except ImportError as error:
             raise DaemonError(str(error)) from None
         cargo = pack(names, sources, evidence, ray.cloudpickle.dumps)
-        try:
-            ray.init(address, logging_level=logging.ERROR)
-        except Exception as error:
-            raise _unreachable(address, error) from None
+        # On a machine that is no node of the cluster, Ray ends the process. So a child tries first.
+        if isinstance(isolated(partial(_join_silently, ray, address)), Crash):
+            raise _unreachable(address, "no Ray node answers on this machine")
+        _join(ray, address)
         self.Failure: type[Exception] = ray.exceptions.RayError
         self.get = ray.get
         self.cpus = int(ray.cluster_resources().get("CPU", 0))
@@ -61,6 +64,18 @@ class Cluster:
     def kill(self, actor: Any) -> None:
         with suppress(self.Failure):
             self._ray.kill(actor)
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except Exception as error:
+        raise _unreachable(address, error) from None
+
+
+def _join_silently(ray: Any, address: str) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    _join(ray, address)
 
 
 def _unreachable(address: str, reason: object) -> DaemonError:

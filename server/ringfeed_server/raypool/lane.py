@@ -7,13 +7,13 @@ from enum import Enum, auto
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from ringfeed_server.jobs import Filled, Job, Reply
-from ringfeed_server.raypool.actor import Outcome, write_from_start
+from ringfeed_server.jobs import Fill, Filled, Job, Reply
+from ringfeed_server.raypool.actor import Outcome
 from ringfeed_server.raypool.cluster import Cluster
 from ringfeed_server.raypool.isolation import Crash
 from ringfeed_server.scheduler import TRIES
+from ringfeed_server.worker import map_slot
 from ringfeed_shared.errors import Error, MemoryBudgetError, WorkerCrashedError
-from ringfeed_shared.limits import format_size
 from ringfeed_shared.memory import Mapping
 from ringfeed_shared.protocol import Refused
 
@@ -70,8 +70,11 @@ Report = Placed | Fit | Unfit | Done | Lost
 
 
 class Lane:
-    def __init__(self, number: int, cluster: Cluster, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, number: int, cluster: Cluster, mapped: dict[int, Mapping], report: Callable[[Report], None]
+    ) -> None:
         self._number, self._cluster, self._report = number, cluster, report
+        self._mapped = mapped  # Shared by all lanes, of which one at a time has a given slot.
         self._false_starts = 0
 
     def run(self) -> None:
@@ -113,14 +116,10 @@ class Lane:
             table = Mapping(fds[1], os.fstat(fds[1]).st_size).bytes()
             outcome = self._cluster.get(actor.do.remote(job, table))
         reply, data = outcome
-        if data is not None:
-            size = reply.size if isinstance(reply, Filled) else len(data)
+        if data is not None and isinstance(job, Fill):
+            size = reply.size if isinstance(reply, Filled) else job.size
             try:
-                if os.fstat(fds[0]).st_size < size:
-                    os.posix_fallocate(fds[0], 0, size)
-                write_from_start(fds[0], data)
-            except OSError as error:
-                return Refused.because(
-                    MemoryBudgetError(f"Cannot land a run of {format_size(size)}: {error}")
-                )
+                map_slot(self._mapped, job.slot, fds[0], size)[: len(data)] = data  # Without the GIL.
+            except MemoryBudgetError as error:
+                return Refused.because(error)
         return reply

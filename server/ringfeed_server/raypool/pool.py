@@ -17,6 +17,7 @@ from ringfeed_server.raypool.cargo import witness
 from ringfeed_server.raypool.cluster import JOIN_ADVICE, Cluster, knock
 from ringfeed_server.raypool.isolation import Crash
 from ringfeed_server.raypool.lane import Done, Fit, Lane, Lost, Order, Placed, Remote, Report, Unfit, Work
+from ringfeed_shared import memory
 from ringfeed_shared.errors import DaemonError, Error
 from ringfeed_shared.source import Source
 
@@ -65,6 +66,7 @@ class RayPool:
         self._seats: dict[Remote, _Seat] = {}
         self._by_worker: dict[int, _Seat] = {}
         self._checked: set[Remote] = set()  # Until serving starts.
+        self._mapped: dict[int, memory.Mapping] = {}  # By slot.
         self._serving = False
         self._expected = workers
         self._last_problem = ""
@@ -89,7 +91,8 @@ class RayPool:
         self._in_thread(partial(self._cluster.kill, remote.actor))
 
     def forget(self, slots: Sequence[int]) -> None:
-        """Nothing to do: no slot is mapped here, nor held beyond its job."""
+        for slot in slots:
+            self._mapped.pop(slot, None)
 
     # On other threads.
 
@@ -162,7 +165,7 @@ class RayPool:
         if cluster.cpus < self._workers:
             log.warning("The Ray cluster has %d CPUs for %d workers.", cluster.cpus, self._workers)
         for number in range(self._workers):
-            self._in_thread(Lane(number, cluster, self._post).run)
+            self._in_thread(Lane(number, cluster, self._mapped, self._post).run)
 
     def _serve_once_checked(self) -> None:
         """No work is done before every node has been checked, so that a bad one stops the daemon at once."""
