@@ -25,6 +25,8 @@ Paths = PathLike | Sequence[PathLike]  # Files, folders or glob patterns.
 _SAMPLED_ROWS = range(4, 257)
 _SAMPLED_BYTES = 2**20
 
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
+
 
 def absolute(path: PathLike) -> str:
     """`path` in a form that survives a change of the working folder. Links are not followed."""
@@ -139,6 +141,21 @@ def list_files(paths: Paths, suffixes: tuple[str, ...] = ("",), *, recursive: bo
     raise SourceNotFoundError(
         f"No file matches {path}." if glob.has_magic(pattern) else f"{path} does not exist."
     )
+
+
+def list_split_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
+    """As `list_files`, for files that are joined: a folder that mixes training and held-out data is refused."""
+    files = list_files(paths, suffixes)
+    if isinstance(paths, str | os.PathLike) and os.path.isdir(absolute(paths)):
+        names = [os.path.basename(file) for file in files]
+        held_out = [name for name in names if _HELD_OUT.search(name)]
+        if held_out and (
+            training := [name for name in names if "train" in name.lower() and name not in held_out]
+        ):
+            raise DatasetError(
+                f"{absolute(paths)} holds both {training[0]} and {held_out[0]}. Name the files of one split."
+            )
+    return files
 
 
 def sampled_digest(

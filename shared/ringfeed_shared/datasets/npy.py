@@ -1,0 +1,148 @@
+"""NpyDataset: fields stored in `.npy` and `.npz` files."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ringfeed_shared.datasets.casting import DTypes
+from ringfeed_shared.datasets.files import FileDataset, Paths, SourceFile, absolute, folder_files, list_files
+from ringfeed_shared.datasets.npyfile import in_row_order, load_npy, npz_members
+from ringfeed_shared.datasets.stored import Part, StoredDataset
+from ringfeed_shared.errors import DatasetError
+from ringfeed_shared.tensors import Array
+
+SUFFIXES = (".npy", ".npz")
+_NUMBERED = re.compile(r"(?:(?P<series>.*?)[-_.])?(?P<number>[0-9]+)(?:-of-(?P<total>[0-9]+))?")
+
+
+class _Entry(NamedTuple):
+    """One array of a file."""
+
+    file: SourceFile
+    load: Callable[[], Array]
+    name: str  # Its field, if it is not a shard.
+    sharded_name: str  # Its field, if it is one.
+    series: str  # What the files of one set of shards have in common.
+    number: int | None
+    total: int | None
+
+
+class NpyDataset(StoredDataset, FileDataset):
+    """A sample is a dict with one row of each array, by file stem or member name.
+
+    `path` is an `.npy`, an `.npz`, a folder, a glob, a list of these, or a dict that gives each field its
+    files. Numbered files, such as `x_000.npy` and `x_001.npy`, are the shards of one field.
+    `fields` picks some of the fields, and `dtype` casts them.
+    """
+
+    def __init__(
+        self, path: Paths | Mapping[str, Paths], dtype: DTypes = None, *, fields: Sequence[str] | None = None
+    ) -> None:
+        files: list[str] | dict[str, list[str]]
+        if isinstance(path, Mapping):
+            files = {name: list_files(paths, (".npy",)) for name, paths in path.items()}
+            entries = {name: [e for file in paths for e in _entries(file)] for name, paths in files.items()}
+        else:
+            files = array_files(path)
+            entries = _by_field([entry for file in files for entry in _entries(file)], fields)
+        super().__init__(path=files, dtype=dtype, fields=fields)
+        parts: dict[str, list[Part]] = defaultdict(list)
+        for name, shards in entries.items():
+            for entry in shards if len(entries) == 1 or fields is None or _is_wanted(name, fields) else []:
+                array = in_row_order(entry.load(), entry.file)
+                for member, rows in _members(array, "" if len(entries) == 1 and array.dtype.names else name):
+                    parts[member].append(Part(rows, entry.file))
+        if not parts and not entries:
+            raise DatasetError("NpyDataset needs at least one field.")
+        if missing := [name for name in fields or () if name not in parts]:
+            known = parts if len(entries) == 1 else entries
+            raise DatasetError(f"There is no field {missing[0]!r}. The fields are {list(known)}.")
+        self._use({name: parts[name] for name in fields or parts}, dtype)
+
+
+def array_files(path: Paths) -> list[str]:
+    """As `list_files`, but a folder also gives those of its subfolders that hold one field's shards."""
+    if isinstance(path, str | os.PathLike) and os.path.isdir(folder := absolute(path)):
+        inner = [
+            folder_files(str(child), (".npy",))
+            for child in sorted(Path(folder).glob("[!._]*/"))
+            if child.is_dir()
+        ]
+        shards = [file for files in inner if all(Path(f).stem.isdecimal() for f in files) for file in files]
+        if shards:
+            return folder_files(folder, SUFFIXES) + shards
+    return list_files(path, SUFFIXES)
+
+
+def _is_wanted(name: str, fields: Sequence[str]) -> bool:
+    return any(field == name or field.startswith(f"{name}.") for field in fields)
+
+
+def _entries(path: str) -> Iterator[_Entry]:
+    file, stem = SourceFile(path), Path(path).stem
+    series, number, total = stem, None, None
+    if match := _NUMBERED.fullmatch(stem):
+        series, number = match["series"] or Path(path).parent.name, int(match["number"])
+        total = int(match["total"]) if match["total"] else None
+    if path.lower().endswith(".npz"):
+        for member, load in npz_members(file).items():
+            yield _Entry(file, cache(load), member, member, series, number, total)
+    else:
+        name = series if stem.isdecimal() else stem
+        yield _Entry(file, cache(partial(load_npy, file)), name, series, series, number, total)
+
+
+def _by_field(entries: list[_Entry], fields: Sequence[str] | None) -> dict[str, list[_Entry]]:
+    sharded: dict[str, list[_Entry]] = defaultdict(list)
+    for entry in entries:
+        sharded[entry.sharded_name].append(entry)
+    apart = {entry.name: [entry] for entry in entries}
+    if len(apart) == len(entries) and _are_fields(sharded, apart, fields):
+        return apart
+    numbers: dict[int, list[_Entry]] = {}
+    for name, shards in sharded.items():
+        _check_shards(name, shards, numbers.setdefault(len(shards), shards))
+    return sharded
+
+
+def _are_fields(
+    sharded: Mapping[str, list[_Entry]], apart: Mapping[str, list[_Entry]], fields: Sequence[str] | None
+) -> bool:
+    """Whether numbered files are fields, as `view_1` and `view_2` are beside a `label` of their length."""
+    if any(entry.total for (entry,) in apart.values()):
+        return False
+    if len(sharded) == len(apart):
+        return True
+    if fields is not None:
+        return all(name in apart for name in fields)
+    has_single = any(len(shards) == 1 and shards[0].number is None for shards in sharded.values())
+    return has_single and len({entry.load().shape[:1] for (entry,) in apart.values()}) == 1
+
+
+def _check_shards(name: str, shards: list[_Entry], peer: list[_Entry]) -> None:
+    """`peer` is the first field with as many shards."""
+    first = shards[0]
+    if first.total not in (None, len(shards)):
+        raise DatasetError(f"{first.file.path} is one of {first.total} shards, but there are {len(shards)}.")
+    for n, (entry, other) in enumerate(zip(shards, peer, strict=True)):
+        if n and (entry.series != first.series or None in (entry.number, first.number)):
+            raise DatasetError(
+                f"{first.file.path} and {entry.file.path} both hold {name!r}, and are not numbered as shards. "
+                "Name one of them."
+            )
+        if len(shards) > 1 and entry.number != other.number:
+            raise DatasetError(
+                f"A shard is missing: {entry.file.path} would be paired with {other.file.path}."
+            )
+
+
+def _members(array: Array, name: str) -> Iterator[tuple[str, Array]]:
+    """The array itself or, if its dtype is structured, each of its members."""
+    if array.dtype.names is None:
+        yield name, array
+    for member in array.dtype.names or ():
+        yield from _members(array[member], f"{name}.{member}" if name else member)
