@@ -5,12 +5,21 @@ import numpy as np
 import pytest
 import zarr
 
-from ringfeed import ArrayDataset, DatasetChangedError, DatasetError, NpyDataset, PuzzleDataset, Vocabulary
+from ringfeed import (
+    ArrayDataset,
+    DataLoader,
+    DatasetChangedError,
+    DatasetError,
+    NpyDataset,
+    PuzzleDataset,
+    Vocabulary,
+)
 from ringfeed_shared.datasets.sources import open_source
 from ringfeed_shared.seeding import seeded
 
 X = np.arange(60_000).reshape(-1, 6)
 ROWS = np.random.default_rng(0).integers(len(X), size=9000)
+ZARR = zarr.array(X)  # Starts the event loop that Zarr keeps, before any test is audited for leaks.
 
 
 @pytest.mark.parametrize("dtype", [None, "int32", "float32"])
@@ -19,7 +28,7 @@ def test_every_layout_gives_the_same_rows(dtype, tmp_path):
         file["plain"] = X
         file.create_dataset("packed", data=X, compression="gzip")
     unaligned = np.frombuffer(b"0" + X.tobytes(), X.dtype, offset=1).reshape(X.shape)
-    layouts = [X, np.asfortranarray(X), X.astype(">i8"), X.repeat(2, 0)[::2], unaligned, zarr.array(X)]
+    layouts = [X, np.asfortranarray(X), X.astype(">i8"), X.repeat(2, 0)[::2], unaligned, ZARR]
     with h5py.File(tmp_path / "h") as file:
         dataset = pickle.loads(pickle.dumps(ArrayDataset(*layouts, *file.values(), dtype=dtype)))
     assert all((column == X[ROWS]).all() for column in dataset.read(ROWS).columns)
@@ -62,3 +71,14 @@ def test_the_saved_vocabulary_never_changes():
         '{"format": "ringfeed-vocabulary", "version": 1, "unit": "words", "words": ["<pad>", "<unk>", "a"]}'
     )
     assert Vocabulary.from_corpus("a a").dumps() == Vocabulary.loads(saved).dumps() == saved
+
+
+def test_forked_workers_share_hdf5_zarr_and_text(tmp_path):
+    with h5py.File(tmp_path / "h", "w") as file:
+        file.create_dataset("x", data=X, chunks=(50, 6), compression="gzip")
+    with h5py.File(tmp_path / "h") as file:
+        dataset = ArrayDataset(file["x"], ZARR, list(map(str, X[:, 0])))
+    with DataLoader(dataset, 1000, shuffle=True, seed=0, num_workers=2) as loader:
+        first, second, text = map(np.concatenate, zip(*loader, strict=True))
+    assert (first == second).all() and (first[:, 0] == text.astype(int)).all()
+    assert (np.sort(first, axis=0) == X).all()

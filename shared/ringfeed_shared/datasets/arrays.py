@@ -16,8 +16,8 @@ class ArrayDataset(StoredDataset):
     """
 
     def __init__(self, /, *arrays: Any, dtype: DTypes = None, **named: Any) -> None:
-        if len(arrays) == 1 and isinstance(arrays[0], Mapping) and not named:
-            arrays, named = (), {str(name): value for name, value in arrays[0].items()}
+        if len(arrays) == 1 and isinstance(columns := arrays[0], Mapping) and not named:
+            arrays, named = (), {str(name): value for name, value in columns.items()}
         if bool(arrays) == bool(named):
             raise TypeError(
                 "Pass arrays either by position, ArrayDataset(x, y), or by name, ArrayDataset(x=x, y=y)."

@@ -70,7 +70,7 @@ class StoredField:
     def locate(self, row: int) -> str | None:
         number = int(self._starts.searchsorted(row, "right")) - 1
         file = self.parts[number].file
-        return file and f"{file.path}, row {row - self._starts[number]}"
+        return f"{file.path}, row {row - self._starts[number]}" if file else None
 
     def gather(self, rows: Indices, out: Column, shifted: Array | None = None) -> None:
         check_range(rows, len(self))

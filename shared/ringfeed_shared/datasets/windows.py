@@ -81,7 +81,7 @@ class WindowDataset(Dataset):
     def locate(self, index: int) -> str | None:
         (shard,), (token,) = self._place(np.array([index]))
         file = self._files[shard]
-        return file and f"{file.path}, token {token}"
+        return f"{file.path}, token {token}" if file else None
 
     @property
     def fingerprint(self) -> str:
