@@ -35,6 +35,12 @@ class DatasetSource:
     def __init__(self, dataset: Any, collate_fn: Collate | None = None) -> None:
         self.dataset = adapt(dataset)
         self.collate_fn = collate_fn or getattr(dataset, "collate_fn", None)
+        if (
+            self.collate_fn
+            and type(self.collate_fn) is not Pad
+            and type(dataset).__module__.startswith("torch.")
+        ):
+            self.dataset = dataset  # A collator expects this dataset's tensors, not an adapter's arrays.
         self._given = dataset, collate_fn
 
     def __reduce__(self) -> tuple[Any, ...]:
