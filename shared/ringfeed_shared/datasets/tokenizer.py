@@ -17,8 +17,8 @@ _CONTEXT_CHARACTERS = 256
 class Tokenizer:
     """Adds no special token, and gives one that is spelled out in the text its id."""
 
-    # Before a lone space or after a lone line end, where these tokenizers start a new token.
-    boundary = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+    # Before a lone space, where a new token starts. Chinese and Japanese have none, so there, at a new line.
+    boundary = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=[\u3040-\u9fff])")
 
     def __init__(self, tokenizer: Any) -> None:
         self._encode: Callable[[str], list[int]]
