@@ -12,6 +12,7 @@ import pytest
 from hosts import RAY_ADDRESS, two_hosts
 
 import ringfeed
+from ringfeed_server.scheduler import TRIES
 from support import assert_same, is_running, wait_until
 
 WORKERS = 3
@@ -105,10 +106,9 @@ def machines():
         cluster.stop_daemon()
 
 
-# The cluster's processes outlive each test. Those of the trainer are audited by the other tests.
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind():
-    pass
+    """Turns the audit off: the cluster's processes outlive each test, and end with their hosts."""
 
 
 @pytest.fixture
@@ -256,18 +256,34 @@ def test_a_daemon_on_a_machine_that_has_not_joined_the_cluster_is_told_to_join(c
     assert "ray start --address" in message
 
 
-def test_trainers_are_told_when_no_worker_is_left(machines):
+@pytest.fixture
+def workerless_head(machines):
     machines.stop_daemon()
     for host in (machines.south, machines.north):
         host.crash()
     machines.north.start_ray(0)
-    machines.south.start_ray(1)
-    daemon = machines.new_daemon("noisy=node_data:Noisy", workers=1, RINGFEED_RAY_TIMEOUT="20").start()
-    try:
-        with daemon.connect("noisy", 10, prefetch=0) as loader:
-            machines.south.crash()
-            with pytest.raises(ringfeed.DaemonError, match="gave no worker for 20 s"):
-                list(loader)
-        assert daemon.process.wait(30) == 1
-    finally:
-        machines.north.crash()
+    yield machines
+    machines.stop_daemon()
+    for host in (machines.south, machines.north):
+        host.crash()
+
+
+def test_a_run_does_not_use_up_its_tries_on_the_idle_workers_of_a_dead_node(workerless_head):
+    south = workerless_head.south
+    south.start_ray(TRIES)
+    daemon = workerless_head.new_daemon("noisy=node_data:Noisy", workers=TRIES).start()
+    with daemon.connect("noisy", 50, prefetch=0) as loader, ThreadPoolExecutor() as threads:
+        south.crash()
+        epoch = threads.submit(list, loader)
+        south.start_ray(1)
+        assert_same(epoch.result(), in_process(node_data.Noisy(), batch_size=50, seed=0))
+
+
+def test_trainers_are_told_when_no_worker_is_left(workerless_head):
+    workerless_head.south.start_ray(1)
+    daemon = workerless_head.new_daemon("noisy=node_data:Noisy", workers=1, RINGFEED_RAY_TIMEOUT="20").start()
+    with daemon.connect("noisy", 10, prefetch=0) as loader:
+        workerless_head.south.crash()
+        with pytest.raises(ringfeed.DaemonError, match="gave no worker for 20 s"):
+            list(loader)
+    assert daemon.process.wait(30) == 1
