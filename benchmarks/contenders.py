@@ -131,6 +131,12 @@ def grain(workload, threads, processes=0):
     return dataset
 
 
+def tensorsocket(workload):
+    from tensorsocket.consumer import TensorConsumer
+
+    return TensorConsumer(batch_size=workload.batch_size)
+
+
 def embedded(workload, **options):
     options = {"num_workers": WORKERS, "shuffle": True, "seed": 0, **workload.options(), **options}
     return ringfeed.DataLoader(workload.for_ringfeed(), workload.batch_size, **options)
@@ -170,4 +176,4 @@ SAME_ARGUMENTS = {
     for workers in (0, WORKERS)
     for suffix, build in (("", torch_style), (", TensorDataset", tensor_dataset))
 }
-CONTENDERS = OURS | PREFETCHING | IN_PROCESS | SAME_ARGUMENTS
+CONTENDERS = OURS | PREFETCHING | IN_PROCESS | SAME_ARGUMENTS | {"TensorSocket": tensorsocket}

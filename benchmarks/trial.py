@@ -9,6 +9,7 @@ from time import perf_counter, sleep
 
 import numpy as np
 import psutil
+
 from contenders import CONTENDERS
 from workloads import WORKLOADS
 
@@ -22,7 +23,7 @@ def consume(batches):
     samples, ndarray = 0, np.ndarray
     for batch in batches:
         for field in batch.values() if type(batch) is dict else batch:
-            if type(field) is not ndarray:
+            if not isinstance(field, ndarray):
                 field = field.numpy()
             if field.nbytes <= PAGE:
                 field.item(0)
@@ -53,6 +54,10 @@ def rate(workload, build):
         consume(islice(batches, len(workload) // workload.batch_size))
     run_for(batches, SECONDS / 2)
     return run_for(batches, SECONDS)
+
+
+def cold_rate(workload, build):
+    return run_for(endless(build(workload)), 3)
 
 
 def rate_together(workload, build):

@@ -128,6 +128,14 @@ class Tabular(Mapped):
         return [("x", (10,), np.float32), ("y", (), np.int64)]
 
 
+class FewPuzzles(Puzzles):
+    folder, length = "few-puzzles", Puzzles.length // 10
+
+
+class LongTable(Tabular):
+    folder, length = "long-table", Tabular.length * 10
+
+
 class TabularInMemory(Tabular):
     @cached_property
     def arrays(self):
@@ -340,7 +348,7 @@ WIDE = {
     "ImageFolder": Photos,
     "jpeg, Cache": JpegCached,
 }
-WORKLOADS = HEADLINE | WIDE
+WORKLOADS = HEADLINE | WIDE | {"puzzles, a tenth": FewPuzzles, "tabular, tenfold": LongTable}
 
 
 def served():

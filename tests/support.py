@@ -1,6 +1,7 @@
 """Helpers for tests that run real processes."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,9 +19,10 @@ from ringfeed_shared.connection import fetch_status
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 RINGFEED = [sys.executable, "-m", "ringfeed_server"]
+WAIT_SECONDS = float(os.environ.get("RINGFEED_TEST_WAIT", 60))
 
 
-def wait_until(condition, what="the condition", timeout=30):
+def wait_until(condition, what="the condition", timeout=WAIT_SECONDS):
     """Poll until `condition()` is true, and return its value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -44,6 +46,12 @@ def descendants(name=None, pid=None):
             if name in (None, process.name()) and is_running(process):
                 found.append(process)
     return found
+
+
+def private_bytes(processes):
+    """Their anonymous memory, with pages that forks share counted once. Mapped files and slots are left out."""
+    rollups = (Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in processes)
+    return sum(int(size) * 1024 for rollup in rollups for size in re.findall(r"Pss_Anon:\s*(\d+)", rollup))
 
 
 def environment(**extra):

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ringfeed_shared import parcel
 from ringfeed_shared.failure import pack_error, unpack_error
 from ringfeed_shared.memory import Bytes
@@ -20,22 +22,19 @@ from ringfeed_shared.schema import Column, Schema
 
 HEADER = struct.Struct("<3Q")
 ALIGNMENT = 64
-NO_MARK = 0
+NO_MARK, SAMPLE, BATCH, COLLATION = range(4)  # A batch is marked by its first sample.
 SPARE_BYTES = 4096  # Room for the header, alignment and the trailer of a usual run.
 
 
-def sample_mark(index: int) -> int:
-    return 2 * index + 2
-
-
-def batch_mark(first_index: int) -> int:
-    return 2 * first_index + 1
+def mark_for(activity: int, index: int) -> int:
+    return 4 * index + activity
 
 
 def name_mark(mark: int) -> str:
-    if mark == NO_MARK:
-        return "the run that holds it"
-    return f"the batch that starts with sample {mark // 2}" if mark % 2 else f"sample {mark // 2 - 1}"
+    index, activity = divmod(mark, 4)
+    if activity == NO_MARK:
+        return "a whole run"
+    return f"sample {index}" if activity == SAMPLE else f"the batch that starts with sample {index}"
 
 
 class Skip(NamedTuple):
@@ -81,6 +80,10 @@ class Sink:
     def columns(self, schema: Schema, rows: int) -> list[Column]:
         return schema.empty(rows)
 
+    def space(self, size: int) -> Bytes:
+        """Memory for an array of the next batch, which then need not be copied. Keep no reference to it."""
+        return np.empty(size, np.uint8)
+
     def batch(self, batch: Any) -> Any:
         return batch
 
@@ -97,6 +100,7 @@ class SlotSink(Sink):
         self.used = ALIGNMENT
         self.full = False
         self._rows = self._pickled_bytes = self._largest_batch = 0
+        self._placed: dict[tuple[int, int], int] = {}  # The offset of each space, by its address and size.
 
     def columns(self, schema: Schema, rows: int) -> list[Column]:
         self._rows = rows
@@ -106,11 +110,20 @@ class SlotSink(Sink):
             self._slot, schema, spans, rows, [[None] * rows for f in schema.fields if f.dtype is None]
         )
 
+    def space(self, size: int) -> Bytes:
+        begin = self._reserve(size)
+        space = self._slot[begin : begin + size]
+        self._placed[space.ctypes.data, size] = begin
+        return space
+
     def batch(self, batch: Any) -> Parcel:
-        before, spans = self.used, []
+        placed, self._placed = self._placed, {}
+        before, spans = min(placed.values(), default=self.used), []
 
         def store(buffer: pickle.PickleBuffer) -> None:
-            spans.append(self._append(buffer.raw()))
+            raw = buffer.raw()
+            begin = placed.pop((np.asarray(raw).ctypes.data, len(raw)), None) if placed else None
+            spans.append(self._append(raw) if begin is None else (begin, begin + len(raw)))
 
         data = parcel.pack(batch, store)
         self._pickled_bytes += len(data)

@@ -13,7 +13,7 @@ from ringfeed_shared.datasets.base import Dataset
 from ringfeed_shared.errors import DatasetChangedError, DatasetError, SampleError, WorkerCrashedError
 from ringfeed_shared.failure import blame, name_batch
 from ringfeed_shared.hashing import derive_key
-from ringfeed_shared.layout import Run, Sink, Skip, batch_mark, sample_mark
+from ringfeed_shared.layout import BATCH, COLLATION, SAMPLE, Run, Sink, Skip, mark_for
 from ringfeed_shared.order import Order
 from ringfeed_shared.plan import Plan
 from ringfeed_shared.protocol import Description
@@ -171,13 +171,13 @@ class _Attempt:
             self._each_sample(positions, indices, 0, put)
         self._seeder.start_collation(positions[0])
         try:
-            self._mark(batch_mark(indices[0]))
+            self._mark(mark_for(COLLATION, indices[0]))
             return self._sink.batch(self._maker.collate(samples))
         except Exception as error:
             raise blame(error, f"collating {name_batch(indices)}")  # noqa: B904
 
     def _read_at_once(self, positions: list[int], indices: list[int]) -> Any:
-        self._mark(batch_mark(indices[0]))
+        self._mark(mark_for(BATCH, indices[0]))
         self._seeder.start(positions[0])
         samples = self._dataset.__getitems__(list(indices))
         if self._maker.schema and (not isinstance(samples, Sequence) or len(samples) != len(indices)):
@@ -201,7 +201,7 @@ class _Attempt:
         mark, fatal, start = self._sink.mark, self._fatal, self._seeder.start
         for row, position, index in zip(count(first_row), positions, indices):
             try:
-                mark[0] = sample_mark(index)
+                mark[0] = mark_for(SAMPLE, index)
                 if fatal:
                     self._mark(mark[0])
                 start(position)
@@ -222,7 +222,7 @@ class _Attempt:
             key = derive_key("replacement", self._order.recipe.seed, self._task.plan.epoch, position, attempt)
             with suppress(Exception):
                 other = self._order.stand_in(self._task.plan.epoch, position, key)
-                self._mark(sample_mark(other))
+                self._mark(mark_for(SAMPLE, other))
                 self._seeder.start(position)
                 put(row, other)
                 self._run.skips.append(Skip(self._run.end, index, f"{type(error).__name__}: {error}"))
