@@ -14,7 +14,6 @@ from ringfeed import (
     PuzzleDataset,
     Vocabulary,
 )
-from ringfeed_shared.datasets.sources import open_source
 from ringfeed_shared.seeding import seeded
 
 X = np.arange(60_000).reshape(-1, 6)
@@ -48,7 +47,7 @@ def test_shards_match_an_archive_and_are_watched(tmp_path):
         np.save(tmp_path / f"x_{number}.npy", shard)
     dataset = NpyDataset(tmp_path / "x_*")
     assert (dataset.read(ROWS).batch()["x"] == X[ROWS]).all()
-    assert dataset.fingerprint == open_source(tmp_path / "all.npz").fingerprint == "5488f697d3b8cfb435fe15e2"
+    assert dataset.fingerprint == NpyDataset(tmp_path / "all.npz").fingerprint == "5488f697d3b8cfb435fe15e2"
     np.save(tmp_path / "x_0.npy", X[:1])
     with pytest.raises(DatasetChangedError, match="x_0"):
         dataset[0]
