@@ -2,7 +2,8 @@
 
 import sys
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from ringfeed_shared.limits import format_size
 
@@ -49,6 +50,20 @@ def _cells_wide(text: str) -> int:
 
 
 def show_progress(task: str, done: int, total: int) -> None:
-    """A `progress.Reporter` for a terminal. The line is gone when the task is done."""
-    line = f"{plain(task)} {bar(done, total)} {format_size(done)} of {format_size(total)}"
-    print(ERASE_LINE, line if done < total else "", sep="", end="", file=sys.stderr, flush=True)
+    """A `progress.Reporter`. The line is gone when the task is done."""
+    _note(f"{task} {bar(done, total)} {format_size(done)} of {format_size(total)}" if done < total else "")
+
+
+@contextmanager
+def passing_note(text: str) -> Iterator[None]:
+    _note(f"{text}... ")
+    try:
+        yield
+    finally:
+        _note("")
+
+
+def _note(text: str) -> None:
+    """Replace the terminal's last line."""
+    if sys.stderr.isatty():
+        print(ERASE_LINE, plain(text), sep="", end="", file=sys.stderr, flush=True)

@@ -20,10 +20,9 @@ def main() -> None:
         stream.reconfigure(errors="replace", line_buffering=True)  # type: ignore[union-attr]
     configure_logging()
     arguments = parse_arguments()
-    if sys.stderr.isatty():
-        set_reporter(show_progress)
+    set_reporter(show_progress)
     # An exception, so that temporary files and child processes are cleaned up.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         import_module(f"ringfeed_server.cli.{arguments.command}").run(arguments)
     except KeyboardInterrupt:

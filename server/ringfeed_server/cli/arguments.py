@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         from importlib.metadata import version  # It takes longer than the rest of the parser.
 
         print(f"ringfeed {version('ringfeed')}")
@@ -44,6 +44,10 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _image_size(text: str) -> int | list[int]:
+    return [_positive(side) for side in text.split("x")] if "x" in text else _positive(text)
+
+
 def _worker_counts(text: str) -> list[int]:
     return sorted({OPTIONS["workers"].parse(count) for count in text.split(",")})
 
@@ -52,8 +56,10 @@ def _add_source_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--config", metavar="FILE", help="a TOML file of datasets and options")
     add("--seq-len", type=_explained(_positive), metavar="N", help="tokens in a sample of text or tokens")
-    add("--dtype", metavar="T", help="the type to deliver arrays as; for bare token files, the stored type")
+    add("--dtype", metavar="T", help="the type to deliver; for token files with no header, the stored type")
     add("--vocab", metavar="V", help="for text: words (default), characters, or a saved vocabulary's path")
+    add("--encoding", metavar="E", help="for text (default: UTF-8)")
+    add("--size", type=_explained(_image_size), metavar="N|HxW", help="the size to deliver images in")
 
 
 def _add_seconds(parser: argparse.ArgumentParser, flag: str, default: float, meaning: str) -> None:

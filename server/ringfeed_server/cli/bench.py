@@ -4,7 +4,6 @@ import json
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from itertools import chain, repeat
@@ -13,10 +12,10 @@ from typing import Any
 
 from ringfeed_server.cli.rehearsal import temporary_daemon, trainer
 from ringfeed_server.config.defaults import fitted_memory
-from ringfeed_server.config.opening import open_one, try_in_child
+from ringfeed_server.config.opening import describe_in_child, open_one
 from ringfeed_server.config.options import parse_option
 from ringfeed_server.settings import Settings
-from ringfeed_server.terminal import ERASE_LINE, format_rate, plain, table
+from ringfeed_server.terminal import format_rate, passing_note, plain, table
 from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.limits import usable_cores
 from ringfeed_shared.source import DatasetSource
@@ -31,7 +30,7 @@ def run(arguments: Namespace) -> None:
     counts = arguments.workers or sorted({cores, *(2**power for power in range(cores.bit_length()))})
     with redirect_stdout(sys.stderr):  # A dataset may print.
         name, source = open_one(vars(arguments))
-        try_in_child(name, source)
+        describe_in_child(name, source)
         if not len(source.dataset):
             raise DatasetError(f"{arguments.source} has no samples.")
         # Only whole batches are timed, so that batches can be counted as samples.
@@ -40,14 +39,12 @@ def run(arguments: Namespace) -> None:
             count: _ringfeed_rate(
                 source, Settings(count, fitted_memory(memory)), batch_size, arguments.seconds
             )
-            for count in _showing("ringfeed", counts)
+            for count in counts
         }
         theirs, torch_problem = {}, None
         try:
             # Last, since nothing should fork once torch has started its threads.
-            for count in _showing(
-                "torch", [0, *counts] if find_spec("torch") and not arguments.no_torch else []
-            ):
+            for count in [0, *counts] if find_spec("torch") and not arguments.no_torch else []:
                 theirs[count] = _torch_rate(source, count, batch_size, arguments.seconds)
         except Exception as error:
             torch_problem = (
@@ -68,20 +65,9 @@ def recommend(rates: dict[int, float]) -> int:
     return min(count for count, rate in rates.items() if rate >= _NEARLY_BEST * max(rates.values()))
 
 
-def _showing(loader: str, counts: list[int]) -> Iterator[int]:
-    for count in counts:
-        _note(f"Measuring {loader}, workers: {count}")
-        yield count
-    _note("")
-
-
-def _note(text: str) -> None:
-    if sys.stderr.isatty():
-        print(ERASE_LINE, text, sep="", end="", file=sys.stderr, flush=True)
-
-
 def _ringfeed_rate(source: DatasetSource, settings: Settings, batch_size: int, seconds: float) -> float:
     with (
+        passing_note(f"Measuring ringfeed, workers: {settings.workers}"),
         temporary_daemon({"bench": source}, settings) as address,
         trainer("_bench", address, batch_size, seconds) as records,
     ):
@@ -92,7 +78,8 @@ def _ringfeed_rate(source: DatasetSource, settings: Settings, batch_size: int, s
 def _torch_rate(source: DatasetSource, workers: int, batch_size: int, seconds: float) -> float:
     from torch.utils.data import DataLoader
 
-    with warnings.catch_warnings(action="ignore"):  # Of more workers than cores, and of read-only arrays.
+    # torch warns of more workers than cores, and of read-only arrays.
+    with passing_note(f"Measuring torch, workers: {workers}"), warnings.catch_warnings(action="ignore"):
         loader: Any = DataLoader(
             source.dataset,
             batch_size,

@@ -59,12 +59,9 @@ def _digits(folder: Path, count: int) -> DatasetSource:
     rows, columns = np.indices(glyphs.shape[1:])
     images[np.arange(count)[:, None, None], top + rows, left + columns] += 100 * glyphs[labels]
     folder.mkdir()
-    for name, array in {
-        "image": images.clip(0, 255).astype(np.uint8),
-        "label": labels,
-        "id": np.arange(count),
-    }.items():
-        np.save(folder / name, array)
+    np.save(folder / "image", images.clip(0, 255).astype(np.uint8))
+    np.save(folder / "label", labels)
+    np.save(folder / "id", np.arange(count))
     return DatasetSource(NpyDataset(folder))
 
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
-from ringfeed_server.config.opening import description_of, open_one
+from ringfeed_server.config.opening import describe_in_child, open_one
 from ringfeed_server.terminal import plain, shorten, table
 from ringfeed_shared.limits import format_size
 from ringfeed_shared.schema import Schema
@@ -17,7 +17,7 @@ _VALUE_CHARACTERS = 80
 def run(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # A dataset may print.
         name, source = open_one(vars(arguments))
-        description = description_of(name, source)
+        description = describe_in_child(name, source)
     fields = Schema.decode(description.schema).fields if description.schema else ()
     facts: dict[str, Any] = {
         "type": type(source.dataset).__name__,

@@ -20,7 +20,6 @@ from ringfeed_server.supervisor import Hooks, Sources
 from ringfeed_shared.address import resolve_address
 from ringfeed_shared.errors import Error
 from ringfeed_shared.limits import format_size
-from ringfeed_shared.progress import set_reporter
 
 log = logging.getLogger("ringfeed")
 
@@ -38,8 +37,6 @@ def run(arguments: Namespace) -> None:
     options = merge_options(flags, file.table, file.path)
     address = resolve_address(options.address)
     configure_logging(options.log_format, options.log_level)
-    if options.log_format == "json":
-        set_reporter(None)
     specs = list_datasets(flags, file)
 
     with ExitStack() as stack:
@@ -51,13 +48,14 @@ def run(arguments: Namespace) -> None:
 
             metrics = stack.enter_context(MetricsServer(options.metrics_host, options.metrics_port, address))
             hooks.in_loop = metrics.start
-            log.info("Metrics are on %s port %d.", *metrics.server_address[:2])
         with stoppable():
             sources = shelf.open(specs)
             settings = _settings(options, sources)
 
         def on_serving() -> None:
             _announce(address, settings, sources)
+            if options.metrics_port is not None:
+                log.info("Metrics are on %s port %d.", *metrics.server_address[:2])
             if hangups:
                 signal.raise_signal(signal.SIGHUP)
 

@@ -2,61 +2,92 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import invalidate_caches
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from ringfeed_server.config.checks import ConfigError
-from ringfeed_server.config.specs import Spec
+from ringfeed_server.config.specs import TYPES, Spec
 from ringfeed_shared.datasets.cache import Cache
 from ringfeed_shared.datasets.compose import Concat, Mix, Subset, random_split
 from ringfeed_shared.datasets.images import ImageFolder
 from ringfeed_shared.datasets.npy import NpyDataset
 from ringfeed_shared.datasets.parquet import ParquetDataset
 from ringfeed_shared.datasets.puzzles import PuzzleDataset
+from ringfeed_shared.datasets.sources import open_source
 from ringfeed_shared.datasets.text import TextDataset
 from ringfeed_shared.datasets.tokens import TokenDataset
 from ringfeed_shared.datasets.transform import Map
-from ringfeed_shared.datasets.vocabulary import Vocabulary
+from ringfeed_shared.datasets.vocabulary import UNITS, Vocabulary
 from ringfeed_shared.padding import Pad
 from ringfeed_shared.source import DatasetSource
 
 _READERS: dict[str, Callable[..., Any]] = {
+    "auto": open_source,
     "npy": NpyDataset,
     "puzzles": PuzzleDataset,
+    "text": TextDataset,
     "tokens": TokenDataset,
     "images": ImageFolder,
     "parquet": ParquetDataset,
 }
+# What `open_source` passes on to each class. It ignores the rest.
+_USED_OPTIONS: dict[type, set[str]] = {
+    NpyDataset: {"dtype"},
+    PuzzleDataset: {"dtype"},
+    TextDataset: {"seq_len", "dtype", "vocab", "encoding"},
+    TokenDataset: {"seq_len", "dtype"},
+    ImageFolder: {"size"},
+}
+
+Vocabularies = dict[str, Vocabulary]  # By unit.
 
 
-def build_source(spec: Spec, vocabularies: Mapping[str, Vocabulary]) -> DatasetSource:
-    """`vocabularies` are for text whose `vocab` is a unit."""
-    collate_fn: Any = Pad(**spec.extras["pad"]) if "pad" in spec.extras else None
-    if "collate_fn" in spec.extras:
-        collate_fn = _import(spec.extras["collate_fn"], spec.folder)
-    return DatasetSource(_build(spec, vocabularies), collate_fn)
+class Builder:
+    """Text with no saved vocabulary takes the one that was built first, so that ids agree between texts."""
 
+    def __init__(self, built_before: Vocabularies) -> None:
+        self._built_before = built_before
+        self.used: Vocabularies = {}
 
-def _build(spec: Spec, vocabularies: Mapping[str, Vocabulary]) -> Any:
-    options, parts = spec.options, [_build(part, vocabularies) for part in spec.parts]
-    match spec.type:
-        case "factory":
-            factory, arguments = _import(options["factory"], spec.folder), options.get("args", [])
-            dataset = factory(**arguments) if isinstance(arguments, dict) else factory(*arguments)
-        case "text":
-            dataset = TextDataset(
-                **{**options, "vocab": vocabularies.get(options["vocab"], options["vocab"])}
+    def source(self, spec: Spec) -> DatasetSource:
+        collate_fn: Any = Pad(**spec.extras["pad"]) if "pad" in spec.extras else None
+        if "collate_fn" in spec.extras:
+            collate_fn = _import(spec.extras["collate_fn"], spec.folder)
+        return DatasetSource(self._dataset(spec), collate_fn)
+
+    def _dataset(self, spec: Spec) -> Any:
+        parts = [self._dataset(part) for part in spec.parts]
+        match spec.type:
+            case "factory":
+                factory, arguments = (
+                    _import(spec.options["factory"], spec.folder),
+                    spec.options.get("args", []),
+                )
+                dataset = factory(**arguments) if isinstance(arguments, dict) else factory(*arguments)
+            case "concat":
+                dataset = Concat(parts)
+            case "mix":
+                dataset = Mix(parts, **spec.options)
+            case _:
+                dataset = self._read(spec)
+        return _wrap(dataset, spec.extras, spec.folder)
+
+    def _read(self, spec: Spec) -> Any:
+        options, vocab = dict(spec.options), spec.options.get("vocab", "words")
+        if "vocab" in TYPES[spec.type]:
+            options["vocab"] = (self._built_before | self.used).get(vocab, vocab)
+        dataset = _READERS[spec.type](**options)
+        if isinstance(dataset, TextDataset) and dataset.vocabulary and vocab in UNITS:
+            self.used[vocab] = dataset.vocabulary
+        unused = spec.options.keys() - {"path"} - _USED_OPTIONS.get(type(dataset), set())
+        if unused and spec.type == "auto" and not spec.shares_options:
+            raise ConfigError(
+                f"{min(unused)} does not apply to {options['path']}, a {type(dataset).__name__}."
             )
-        case "concat":
-            dataset = Concat(parts)
-        case "mix":
-            dataset = Mix(parts, **options)
-        case kind:
-            dataset = _READERS[kind](**options)
-    return _wrap(dataset, spec.extras, spec.folder)
+        return dataset
 
 
 def _wrap(dataset: Any, extras: dict[str, Any], folder: Path) -> Any:

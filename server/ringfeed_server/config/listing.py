@@ -2,15 +2,16 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from ringfeed_server.config.checks import ConfigError, suggestion
 from ringfeed_server.config.file import ConfigFile, Flags, blaming, read_config
 from ringfeed_server.config.options import flag_of
-from ringfeed_server.config.specs import CALLABLE, TYPES, Spec, detect_type, parse_spec
+from ringfeed_server.config.specs import CALLABLE, TYPES, Spec, parse_spec
 from ringfeed_shared.protocol import MAX_NAME_CHARACTERS
 
-_SOURCE_FLAGS = ("seq_len", "dtype", "vocab")
+_SOURCE_FLAGS = TYPES["auto"].keys() - {"path"}
 
 
 def list_datasets(flags: Flags, file: ConfigFile) -> dict[str, Spec]:
@@ -51,22 +52,15 @@ def _from_file(file: ConfigFile, skip: set[str]) -> dict[str, Spec]:
 
 
 def _from_command_line(arguments: list[str], flags: Flags) -> dict[str, Spec]:
-    given = {key: flags[key] for key in _SOURCE_FLAGS if flags[key] is not None}
+    given = {key: flags[key] for key in _SOURCE_FLAGS if flags.get(key) is not None}
     specs: dict[str, Spec] = {}
     for name, source in map(_split_name, arguments):
         if name in specs:
             raise ConfigError(f"Two sources are called {name!r}. Name each, as in NAME={source}.")
-        if _is_code(source):
-            specs[name] = parse_spec({"factory": source}, name, Path.cwd())
-            continue
-        kind = detect_type(source)
-        options = {key: value for key, value in given.items() if key in TYPES[kind]}
-        if "seq_len" in TYPES[kind] and "seq_len" not in options:
-            raise ConfigError(f"{source} holds {kind}, which needs --seq-len: the length of one sample.")
-        specs[name] = parse_spec({"type": kind, "path": source, **options}, name, Path.cwd())
-    for key in given:
-        if not any(key in TYPES[spec.type] for spec in specs.values()):
-            raise ConfigError(f"{flag_of(key)} does not apply to any SOURCE on the command line.")
+        table = {"factory": source} if _is_code(source) else {"path": source, **given}
+        specs[name] = replace(parse_spec(table, name, Path.cwd()), shares_options=len(arguments) > 1)
+    if given and not any(spec.type == "auto" for spec in specs.values()):
+        raise ConfigError(f"{flag_of(min(given))} applies only to a path on the command line.")
     return specs
 
 

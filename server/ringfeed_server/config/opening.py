@@ -4,19 +4,19 @@ import logging
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ringfeed_server.config.building import build_source
+from ringfeed_server.config.building import Builder, Vocabularies
 from ringfeed_server.config.file import Flags
 from ringfeed_server.config.listing import list_one
 from ringfeed_server.config.specs import Spec
 from ringfeed_server.processes import describe_exit, fork, limit_compute_threads
+from ringfeed_server.terminal import passing_note
 from ringfeed_shared.datasets.adapt import is_frozen
-from ringfeed_shared.datasets.vocabulary import UNITS, Vocabulary
 from ringfeed_shared.errors import DatasetChangedError, DatasetError, Error
-from ringfeed_shared.protocol import Description
+from ringfeed_shared.protocol import CODEC, Description
 from ringfeed_shared.source import DatasetSource
 
 log = logging.getLogger("ringfeed")
@@ -24,13 +24,11 @@ log = logging.getLogger("ringfeed")
 
 class _Opened(NamedTuple):
     spec: Spec
-    vocabularies: dict[str, Vocabulary]  # The common ones that it uses, by unit.
+    vocabularies: Vocabularies  # The common ones that it uses.
     source: DatasetSource
 
 
 class Shelf:
-    """Text with no saved vocabulary takes the one built from the first such text, so that ids agree."""
-
     def __init__(self) -> None:
         self._opened: dict[str, _Opened] = {}
 
@@ -41,7 +39,7 @@ class Shelf:
     def open(self, specs: Mapping[str, Spec], *, try_first: bool = False) -> dict[str, DatasetSource]:
         """All or nothing. With `try_first`, a new dataset must also give a sample."""
         opened: dict[str, _Opened] = {}
-        common: dict[str, Vocabulary] = {}
+        common: Vocabularies = {}
         for name, spec in specs.items():
             earlier = self._opened.get(name)
             if earlier and earlier.spec == spec and _is_intact(earlier.source):
@@ -49,14 +47,14 @@ class Shelf:
                 if earlier.vocabularies.items() <= common.items():
                     opened[name] = earlier
                     continue
-            log.info("Opening %r.", name)
+            # At the start, a source that cannot be opened should print nothing but its error.
+            log.log(logging.INFO if self._opened else logging.DEBUG, "Opening %r.", name)
+            builder = Builder(common)
             with explaining(name):
-                texts = _first_texts([spec])
-                used = {unit: common.get(unit) or _vocabulary_of(text, unit) for unit, text in texts.items()}
-                opened[name] = _Opened(spec, used, build_source(spec, used))
-            common |= used
+                opened[name] = _Opened(spec, builder.used, builder.source(spec))
+            common |= builder.used
             if try_first:
-                try_in_child(name, opened[name].source)
+                describe_in_child(name, opened[name].source)
         self._opened = opened
         return self.sources
 
@@ -64,24 +62,11 @@ class Shelf:
 def open_one(flags: Flags) -> tuple[str, DatasetSource]:
     """The dataset of `inspect` or `bench`, just as `serve` would open it."""
     name, specs = list_one(flags)
-    with explaining(name):
-        texts = _first_texts(specs.values())
-        used = {unit: _vocabulary_of(texts[unit], unit) for unit in _first_texts([specs[name]])}
-        return name, build_source(specs[name], used)
-
-
-def _first_texts(specs: Iterable[Spec]) -> dict[str, Spec]:
-    """For each unit, the first text whose vocabulary is to be built."""
-    found: dict[str, Spec] = {}
-    for spec in specs:
-        found = _first_texts(spec.parts) | found
-        if spec.type == "text" and spec.options["vocab"] in UNITS:
-            found.setdefault(spec.options["vocab"], spec)
-    return found
-
-
-def _vocabulary_of(text: Spec, unit: str) -> Vocabulary:
-    return Vocabulary.from_file(text.options["path"], unit, encoding=text.options.get("encoding"))
+    shelf, names = Shelf(), list(specs)
+    source = shelf.open({name: specs[name]})[name]
+    if getattr(source.dataset, "vocabulary", None):  # An earlier text may have the say.
+        source = shelf.open({each: specs[each] for each in names[: names.index(name) + 1]})[name]
+    return name, source
 
 
 def _is_intact(source: DatasetSource) -> bool:
@@ -94,43 +79,39 @@ def _is_intact(source: DatasetSource) -> bool:
     return True
 
 
-def description_of(name: str, source: DatasetSource) -> Description:
-    with explaining(name):
-        description = source.describe()
-        if description.problem:
-            raise DatasetError(description.problem)
-    return description
-
-
-def try_in_child(name: str, source: DatasetSource) -> None:
-    """Reading a sample may crash or start threads, which a process that goes on to fork cannot afford."""
-    with open(os.memfd_create("ringfeed-trial"), "w+", errors="backslashreplace") as problem:
+def describe_in_child(name: str, source: DatasetSource) -> Description:
+    """Reading a sample may crash, or start threads, which a process that goes on to fork cannot afford."""
+    with open(os.memfd_create("ringfeed-trial"), "w+b") as result, explaining(name):
 
         def attempt() -> None:
             limit_compute_threads()
             try:
-                description_of(name, source)
-            except Error as error:
-                print(error, end="", file=problem, flush=True)
+                description = source.describe()
+            except Exception as error:
+                description = Description(0, "", problem=_one_line(error))
+            os.write(result.fileno(), CODEC.encode(description))
 
         _, status = os.waitpid(fork("ringfeed-trial", attempt, dies_with_parent=True), 0)
-        problem.seek(0)
         if status:
-            raise DatasetError(f"Dataset {name!r}: The process that read a sample {describe_exit(status)}.")
-        if message := problem.read():
-            raise DatasetError(message)
+            raise DatasetError(f"The process that read a sample {describe_exit(status)}.")
+        result.seek(0)
+        description: Description = CODEC.decode(result.read())
+        if description.problem:
+            raise DatasetError(description.problem)
+        return description
 
 
 @contextmanager
 def explaining(name: str) -> Iterator[None]:
     """Turn any failure into one line. One from the user's code says where it was raised."""
     try:
-        yield
-    except Exception as error:
+        with passing_note(f"Opening {name!r}"):
+            yield
+    except (Exception, SystemExit) as error:
         raise DatasetError(f"Dataset {name!r}: {_one_line(error)}") from error
 
 
-def _one_line(error: Exception) -> str:
+def _one_line(error: BaseException) -> str:
     libraries = ("<", *map(sysconfig.get_path, ("stdlib", "purelib")))
     places = [
         f"{frame.f_code.co_filename}, line {line}"
