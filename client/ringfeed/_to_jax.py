@@ -55,9 +55,8 @@ class JaxConverter(FrameworkConverter):
     def _placement(self, array: Array) -> Any:
         """The device or sharding. Every device gets the whole of a short batch that does not divide."""
         sharding = self._device
-        if not isinstance(sharding, jax.sharding.NamedSharding) or array.shape[:1] == (
-            self._options.batch_size,
-        ):
+        is_full = array.shape[:1] == (self._options.batch_size,) and not self._options.max_tokens
+        if is_full or not isinstance(sharding, jax.sharding.NamedSharding):
             return sharding
         try:
             sharding.shard_shape(array.shape)

@@ -86,6 +86,13 @@ class WorkerIterator(_Iterator):
         self._request(self._depth)
 
     def _next_data(self) -> Any:
+        try:
+            return self._next_batch()
+        except (KeyboardInterrupt, SystemExit):
+            self._shutdown_workers()  # It may have come between a request and its record.
+            raise
+
+    def _next_batch(self) -> Any:
         while self._turns:
             lane, answer = self._next_answer()
             if answer is Signal.EXHAUSTED and lane not in self._exhausted:

@@ -4,7 +4,6 @@ A worker has state, such as its generators, so nothing here reconnects or retrie
 """
 
 import os
-import pickle
 import select
 from collections import deque
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from ringfeed._session import Credit, Loan, Session
 from ringfeed_shared.connection import Unreachable
 from ringfeed_shared.errors import Error
 from ringfeed_shared.layout import Parcel
+from ringfeed_shared.parcel import pack
 from ringfeed_shared.plan import Cuts, Plan, Recipe
 from ringfeed_shared.protocol import NO_LIMIT, Join
 from ringfeed_shared.source import Source
@@ -39,7 +39,7 @@ class Lane:
 
     def request(self, what: Any) -> None:
         """It goes out at the next `flush`."""
-        self._unsent.append(pickle.dumps(what, pickle.HIGHEST_PROTOCOL))
+        self._unsent.append(pack(what, None))  # Plain pickle would send all the storage of a tensor's slice.
         self.owed += 1
 
     def flush(self, *, only_requests: bool = False) -> None:

@@ -15,7 +15,8 @@ from torch.utils.data import IterDataPipe, _DatasetKind
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.graph_settings import apply_random_seed
 
-from ringfeed.torch._fetch import Fetch, Reading, collate_without_dev_shm
+from ringfeed.torch._fetch import Fetch, Reading
+from ringfeed.torch._stacking import Stacker
 from ringfeed_shared.errors import WorkerCrashedError
 from ringfeed_shared.layout import Run, Sink
 from ringfeed_shared.maker import Maker, Task
@@ -65,6 +66,7 @@ class _TorchWorker:
     def __init__(self, script: Script, worker_id: int) -> None:
         self._script, self._id = script, worker_id
         self._next_unit = 0
+        self._stacker = Stacker()
         self._datapipe_generator = torch.Generator()
         self._fetch: Fetch | None = None
         self._standing_answer: ExceptionWrapper | Signal | None = None  # For the rest of the pass.
@@ -73,6 +75,7 @@ class _TorchWorker:
         if task.begin != self._next_unit:  # This process replaces one that died idle, with all its state.
             raise WorkerCrashedError(f"Worker {self._id} died between two batches.")
         run, deadline = Run(task.begin, task.begin), monotonic() + task.seconds
+        self._stacker.sink = sink
         for request in task.inputs:
             try:
                 run.batches.append(sink.batch(self._answer(pickle.loads(request))))
@@ -107,7 +110,7 @@ class _TorchWorker:
                 apply_random_seed(reading.dataset, self._datapipe_generator.manual_seed(datapipe_seed))
             if first and self._script.init_fn is not None:
                 self._script.init_fn(self._id)
-            self._fetch, self._standing_answer = reading.fetcher(), None
+            self._fetch, self._standing_answer = reading.fetcher(self._stacker), None
         except Exception:
             self._standing_answer = self._caught()
 
@@ -120,7 +123,7 @@ class _TorchWorker:
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=self._id, num_workers=workers, seed=seed, dataset=reading.dataset
         )
-        collate_without_dev_shm()
+        self._stacker.install()
 
     def _caught(self) -> ExceptionWrapper:
         """The exception being handled, in the form in which torch sends it."""
