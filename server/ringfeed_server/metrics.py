@@ -4,7 +4,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from socketserver import ThreadingMixIn
+from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
@@ -94,6 +94,12 @@ class MetricsServer(ThreadingMixIn, WSGIServer):
         except OSError as error:
             raise DaemonError(f"Cannot serve metrics on {host} port {port}: {error.strerror}.") from None
         self.set_app(prometheus.make_wsgi_app(registry))
+
+    def server_bind(self) -> None:
+        """The inherited one looks up the host's name, which is slow where there is no network."""
+        TCPServer.server_bind(self)
+        self.server_name, self.server_port = "ringfeed", self.server_address[1]
+        self.setup_environ()
 
     def start(self) -> None:
         """Call it in the event loop's process, which never forks."""

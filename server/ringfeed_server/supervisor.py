@@ -114,8 +114,10 @@ class Supervisor:
             return None
         with stoppable():
             # A stop that has come since the hangup must not wait for the load.
-            stopping = STOP_SIGNALS.intersection(self._pending_signals(socket.MSG_PEEK))
-            return None if stopping else self._hooks.reload()
+            return None if self._is_told_to_stop() else self._hooks.reload()
+
+    def _is_told_to_stop(self) -> bool:
+        return not STOP_SIGNALS.isdisjoint(self._pending_signals(socket.MSG_PEEK))
 
     def _pending_signals(self, flags: int = 0) -> bytes:
         try:
@@ -148,6 +150,8 @@ class Supervisor:
             cause = describe_exit(status)
             if pid == self._loop_pid:
                 self._loop_pid = 0
+                if self._is_told_to_stop():
+                    return
                 if not self._loop_is_serving and not os.WIFSIGNALED(status):
                     raise DaemonError(f"The event loop {cause} as it started.")
                 log.error("The event loop %s. Starting another; trainers will reconnect.", cause)

@@ -126,7 +126,7 @@ def test_an_interrupted_demo_cleans_up(tmp_path):
         terminal.read_until("epoch 0")
         children = descendants(pid=terminal.process.pid)
         terminal.process.send_signal(signal.SIGINT)
-        assert terminal.process.wait(30) == 130
+        assert terminal.process.wait(30) in (130, 0)  # It may have finished first.
     wait_until(lambda: not any(map(is_running, children)))
     assert not list(tmp_path.iterdir())
 

@@ -87,6 +87,7 @@ OWN = '[datasets.n]\nfactory = "served:numbers"\n'
         ("[dataset.n]", "Did you mean 'datasets'?"),
         ('workers = "2"', "'workers' must be an integer, not \"2\"."),
         ("workers = true", "'workers' must be an integer, not true."),
+        ('address = ""', "'address' must be a string, not empty."),
         ("workers = 0", "'workers': '0' is not a whole number from 1"),
         ("memory = 4", "'memory': 4 bytes is too little"),
         ('memory = "lots"', "'lots' is not a size"),

@@ -77,8 +77,19 @@ def render(status: dict[str, Any], address: Path) -> list[str]:
         ),
     ]
     if trainers:
-        heading = ("TRAINER", "DATASET", "EPOCH", "PROGRESS", "SAMPLES/S", "WAIT", "VERDICT")
-        lines += ["", *table([heading, *map(_trainer, trainers)], {2, 4, 5})]
+        lines += ["", *_trainer_table(trainers)]
+    return lines
+
+
+def _trainer_table(trainers: list[dict[str, Any]]) -> list[str]:
+    """On a narrow terminal, the verdict matters more than the dataset."""
+    rows = [
+        ("TRAINER", "DATASET", "EPOCH", "PROGRESS", "SAMPLES/S", "WAIT", "VERDICT"),
+        *map(_trainer, trainers),
+    ]
+    lines = table(rows, {2, 4, 5})
+    if sys.stdout.isatty() and max(map(len, lines)) > shutil.get_terminal_size().columns:
+        return table([(name, *rest) for name, _, *rest in rows], {1, 3, 4})
     return lines
 
 

@@ -35,7 +35,7 @@ def table_of(items: str, item: Kind) -> Kind:
     return Kind(f"a table of {items}", lambda v: type(v) is dict and all(map(item.accepts, v.values())))
 
 
-STRING = _of_type("a string", str)
+STRING = Kind("a string", lambda value: type(value) is str and value != "")
 INTEGER = _of_type("an integer", int)
 NUMBER = _of_type("a number", int, float)
 BOOLEAN = _of_type("true or false", bool)
@@ -55,5 +55,5 @@ def check_table(table: Mapping[str, Any], kinds: Mapping[str, Kind], prefix: str
         if key not in kinds:
             raise ConfigError(f"Unknown key '{prefix}{key}'. {suggestion(key, kinds)}")
         if not kinds[key].accepts(value):
-            shown = json.dumps(value, default=str, ensure_ascii=False)
+            shown = "empty" if value == "" else json.dumps(value, default=str, ensure_ascii=False)
             raise ConfigError(f"'{prefix}{key}' must be {kinds[key].description}, not {shown:.80}.")

@@ -37,7 +37,8 @@ def list_one(flags: Flags) -> tuple[str, dict[str, Spec]]:
     if source in names:
         return source, list_datasets({**flags, "sources": []}, file)
     if flags["config"]:
-        raise ConfigError(f"{file.path} has no dataset {source!r}. {suggestion(source, names)}")
+        advice = suggestion(source, names) if names else f"Add a table [datasets.{source}]."
+        raise ConfigError(f"{file.path} has no dataset {source!r}. {advice}")
     specs = _from_command_line([source], flags)
     return next(iter(specs)), specs
 
