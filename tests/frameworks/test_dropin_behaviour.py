@@ -194,3 +194,19 @@ def test_pin_memory_only_warns_without_an_accelerator():
         warnings.simplefilter("always")
         assert values(DataLoader(range(3), num_workers=1, pin_memory=True)) == [0, 1, 2]
     assert any("no accelerator" in str(warning.message) for warning in caught)
+
+
+def test_ctrl_c_stops_persistent_workers_and_the_next_pass_starts_afresh():
+    interrupts = [KeyboardInterrupt]
+
+    class Interrupted:
+        def __iter__(self):
+            yield from range(6)
+            if interrupts:
+                raise interrupts.pop()
+
+    loader = DataLoader(range(6), sampler=Interrupted(), num_workers=2, persistent_workers=True)
+    with pytest.raises(KeyboardInterrupt):
+        values(loader)
+    assert not descendants()
+    assert values(loader) == list(range(6))

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data.dataloader import _InfiniteConstantSampler
 
-_GROUP_SECONDS = 0.010  # A group lasts the trainer about this long. One with a slower step gets torch's pace.
+_GROUP_SECONDS = 0.020  # A group lasts the trainer about this long. One with a slower step gets torch's pace.
 _MAX_GROUP = 2048
 _STEADY_AFTER = (
     16  # Batches. The first few were made during start-up, and say nothing of the trainer's speed.
