@@ -112,10 +112,9 @@ class _Hdf5Rows:
     """Reads each chunk once: h5py's own fancy indexing slows down with the square of the count."""
 
     def __init__(self, dataset: Any) -> None:
-        self.shape, self.dtype = (
-            dataset.shape,
-            np.dtype(dataset.dtype.str if not dataset.dtype.names else dataset.dtype),
-        )
+        self.shape = dataset.shape
+        # By its name, which leaves h5py's metadata behind.
+        self.dtype = np.dtype(dataset.dtype if dataset.dtype.names else dataset.dtype.str)
         self._reader = dataset.asstr() if dataset.dtype.kind == "O" else dataset
         self._chunk_rows = dataset.chunks[0] if dataset.chunks else 1
 

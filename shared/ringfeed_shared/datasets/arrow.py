@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ringfeed_shared.datasets.columns import Lists, Numbers, TableColumn, Texts
+from ringfeed_shared.datasets.spill import Spool
 from ringfeed_shared.extras import require
-from ringfeed_shared.memory import Mapping, create_memfd
+from ringfeed_shared.memory import create_memfd
 from ringfeed_shared.tensors import Array
 
 
@@ -20,22 +21,11 @@ class NullFound(Exception):
         self.position = position
 
 
-class _Spool:
-    """An array that grows in a file with no name: in memory, or in the folder `scratch`."""
-
-    def __init__(self, dtype: Any, scratch: str | None, files: ExitStack) -> None:
-        self._dtype = np.dtype(dtype)
-        self._file = files.enter_context(
-            tempfile.TemporaryFile(dir=scratch) if scratch else os.fdopen(create_memfd("table"), "r+b")  # noqa: SIM115
-        )
-
-    def append(self, values: Array) -> None:
-        self._file.write(np.ascontiguousarray(values, self._dtype).view(np.uint8).data)
-
-    def finish(self) -> Array:
-        self._file.flush()
-        values: Array = Mapping(self._file.fileno(), self._file.tell()).bytes().view(self._dtype)
-        return values
+def _spool(dtype: Any, scratch: str | None, files: ExitStack) -> Spool:
+    """In memory, or in the folder `scratch`."""
+    if scratch:
+        return Spool(files.enter_context(tempfile.TemporaryFile(dir=scratch)), dtype)
+    return Spool(files.enter_context(os.fdopen(create_memfd("table"), "r+b")), dtype)
 
 
 def plain_type(kind: Any) -> Any:
@@ -50,9 +40,8 @@ def plain_type(kind: Any) -> Any:
         return arrow.large_list(plain_type(kind.value_type))
     if kind in (arrow.string(), arrow.large_string(), arrow.string_view(), arrow.null()):
         return arrow.large_string()
-    if kind in (arrow.binary(), arrow.large_binary(), arrow.binary_view()) or types.is_fixed_size_binary(
-        kind
-    ):
+    binaries = arrow.binary(), arrow.large_binary(), arrow.binary_view()
+    if kind in binaries or types.is_fixed_size_binary(kind):
         return arrow.large_binary()
     tests = ("integer", "floating", "boolean", "timestamp", "date", "duration")
     if any(getattr(types, f"is_{test}")(kind) for test in tests):
@@ -74,9 +63,9 @@ class ColumnBuilder:
             self.is_text = self._items.is_text
         else:
             dtype = np.uint8 if self.is_text else arrow.nulls(0, kind).to_numpy(zero_copy_only=False).dtype
-            self._values = _Spool(dtype, scratch, files)
+            self._values = _spool(dtype, scratch, files)
         if self._is_ragged:
-            self._offsets, self._nulls = _Spool(np.int64, scratch, files), _Spool(np.bool_, scratch, files)
+            self._offsets, self._nulls = _spool(np.int64, scratch, files), _spool(np.bool_, scratch, files)
             self._offsets.append(np.zeros(1))
             self._end = 0
 
@@ -94,9 +83,8 @@ class ColumnBuilder:
             self._values.append(np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]])
             sizes = np.diff(offsets)
         else:
-            sizes = np.where(
-                _nulls(array), 0, np.diff(offsets)
-            )  # `flatten` leaves out what lies under a null.
+            # `flatten` leaves out what lies under a null.
+            sizes = np.where(_nulls(array), 0, np.diff(offsets))
             try:
                 self._items.append(array.flatten())
             except NullFound as null:

@@ -74,3 +74,8 @@ class Dataset:
                 self.in_range(wanted.min())
                 wanted %= len(self)
         return self.read(wanted)
+
+
+def is_within(name: str, field: str) -> bool:
+    """Whether `name` is `field` or, as `point.x` is of `point`, one of its members."""
+    return name == field or name.startswith(f"{field}.")

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ringfeed_shared.datasets.adapt import adapt, needs_batches, read_batch
-from ringfeed_shared.datasets.mixing import Mixture, group_by_interval
+from ringfeed_shared.datasets.intervals import group_by_interval
+from ringfeed_shared.datasets.mixing import Mixture
 from ringfeed_shared.datasets.wrapper import Wrapper, lengths_of
 from ringfeed_shared.hashing import derive_key
 from ringfeed_shared.permutation import Indices, Permutation

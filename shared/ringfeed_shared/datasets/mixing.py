@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ringfeed_shared.datasets.intervals import group_by_interval
 from ringfeed_shared.hashing import derive_key
 from ringfeed_shared.permutation import Indices, Permutation
 
@@ -47,15 +48,3 @@ class Mixture:
             self._table = table
         packed = int(self._table[index])
         return packed % count, packed // count
-
-
-def group_by_interval(starts: Any, values: Indices) -> Iterator[tuple[int, Indices, Indices]]:
-    """For each interval that holds some of `values`: its number, their places in order, and their offsets."""
-    numbers = np.searchsorted(starts, values, side="right") - 1
-    order = np.argsort(numbers.astype(np.min_scalar_type(len(starts))), kind="stable")  # A radix sort.
-    first = 0
-    counts = np.bincount(numbers)
-    for number in np.flatnonzero(counts).tolist():
-        rows = order[first : first + counts[number]]
-        first += len(rows)
-        yield number, rows, values[rows] - starts[number]

@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ringfeed_shared.datasets.base import is_within
 from ringfeed_shared.datasets.casting import DTypes
 from ringfeed_shared.datasets.files import FileDataset, Paths, SourceFile, absolute, folder_files, list_files
 from ringfeed_shared.datasets.npyfile import in_row_order, load_npy, npz_members
@@ -42,26 +43,53 @@ class NpyDataset(StoredDataset, FileDataset):
     def __init__(
         self, path: Paths | Mapping[str, Paths], dtype: DTypes = None, *, fields: Sequence[str] | None = None
     ) -> None:
+        if fields is not None and (isinstance(fields, str) or not len(fields)):
+            raise ValueError(f"fields must be a list of one or more names, not {fields!r}.")
         files: list[str] | dict[str, list[str]]
         if isinstance(path, Mapping):
+            if not path:
+                raise DatasetError("NpyDataset needs at least one field.")
             files = {name: list_files(paths, (".npy",)) for name, paths in path.items()}
-            entries = {name: [e for file in paths for e in _entries(file)] for name, paths in files.items()}
+            entries = {name: _only_arrays(paths) for name, paths in files.items()}
         else:
             files = array_files(path)
             entries = _by_field([entry for file in files for entry in _entries(file)], fields)
         super().__init__(path=files, dtype=dtype, fields=fields)
-        parts: dict[str, list[Part]] = defaultdict(list)
-        for name, shards in entries.items():
-            for entry in shards if len(entries) == 1 or fields is None or _is_wanted(name, fields) else []:
+        self._use(_load(entries, fields), dtype)
+
+
+def _load(entries: Mapping[str, list[_Entry]], fields: Sequence[str] | None) -> dict[str, list[Part]]:
+    """The parts of each of `fields`. An array that none of them names is never opened."""
+    is_alone = len(entries) == 1  # Then the members of a structured array need no prefix.
+    parts: dict[str, list[Part]] = defaultdict(list)
+    for name, shards in entries.items():
+        if is_alone or fields is None or any(is_within(field, name) for field in fields):
+            for entry in shards:
                 array = in_row_order(entry.load(), entry.file)
-                for member, rows in _members(array, "" if len(entries) == 1 and array.dtype.names else name):
+                for member, rows in _members(array, "" if is_alone and array.dtype.names else name):
                     parts[member].append(Part(rows, entry.file))
-        if not parts and not entries:
-            raise DatasetError("NpyDataset needs at least one field.")
-        if missing := [name for name in fields or () if name not in parts]:
-            known = parts if len(entries) == 1 else entries
-            raise DatasetError(f"There is no field {missing[0]!r}. The fields are {list(known)}.")
-        self._use({name: parts[name] for name in fields or parts}, dtype)
+    if fields is None:
+        return parts
+    chosen: dict[str, list[Part]] = {}
+    for field in fields:
+        names = [field] if field in parts else [name for name in parts if is_within(name, field)]
+        if not names:
+            raise DatasetError(
+                f"There is no field {field!r}. The fields are {list(parts if is_alone else entries)}."
+            )
+        chosen |= {name: parts[name] for name in names}
+    return chosen
+
+
+def _only_arrays(paths: list[str]) -> list[_Entry]:
+    """The one array of each file. The members of an archive are different fields, not shards of one."""
+    entries = []
+    for path in paths:
+        entry, *others = _entries(path)
+        if others:
+            raise DatasetError(f"{path} holds several arrays. Open it by its path, and choose with fields=.")
+        entries.append(entry)
+    return entries
 
 
 def array_files(path: Paths) -> list[str]:
@@ -76,10 +104,6 @@ def array_files(path: Paths) -> list[str]:
         if shards:
             return folder_files(folder, SUFFIXES) + shards
     return list_files(path, SUFFIXES)
-
-
-def _is_wanted(name: str, fields: Sequence[str]) -> bool:
-    return any(field == name or field.startswith(f"{name}.") for field in fields)
 
 
 def _entries(path: str) -> Iterator[_Entry]:

@@ -88,9 +88,8 @@ def _array(stream: IO[bytes], data: Bytes, name: str) -> Array:
         raise DatasetError(
             f"{name} is truncated: {shape} of {dtype} needs {start + size:,} bytes, not {len(data):,}."
         )
-    if (
-        len(data) > start + size
-    ):  # Repeated np.save calls on one open file; np.load would read only the first.
+    # As after repeated np.save calls on one open file, of which np.load would read only the first.
+    if len(data) > start + size:
         raise DatasetError(
             f"{name} has {len(data) - start - size:,} bytes after its array. Save one array per file."
         )

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ringfeed_shared.datasets.arrow import ColumnBuilder, NullFound, plain_type
+from ringfeed_shared.datasets.base import is_within
 from ringfeed_shared.datasets.columns import Lists, Numbers, TableColumn, holds_text
 from ringfeed_shared.datasets.files import (
     FileDataset,
@@ -27,6 +28,7 @@ from ringfeed_shared.datasets.files import (
     sampled_digest,
 )
 from ringfeed_shared.datasets.gather import gather
+from ringfeed_shared.datasets.intervals import distinct, interval_of
 from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.extras import require
 from ringfeed_shared.limits import memory_to_spare
@@ -139,7 +141,7 @@ class ParquetDataset(FileDataset):
 
     def _check_files(self, indices: Indices) -> None:
         several = len(self._files) > 1
-        for number in np.unique(np.searchsorted(self._starts, indices, "right") - 1) if several else [0]:
+        for number in distinct(interval_of(self._starts, indices)) if several else [0]:
             self._files[number].check()
 
     @property
@@ -191,10 +193,6 @@ def _flattened(table: Any) -> Any:
     return table
 
 
-def _within(name: str, column: str) -> bool:
-    return name == column or name.startswith(f"{column}.")
-
-
 def _column_types(schema: Any, chosen: list[str] | None, path: str) -> dict[str, Any]:
     flat = _flattened(require("pyarrow", "parquet").Table.from_batches([], schema)).schema
     if chosen is None:
@@ -202,7 +200,7 @@ def _column_types(schema: Any, chosen: list[str] | None, path: str) -> dict[str,
     else:
         names = []
         for column in chosen:
-            found = [column] if column in flat.names else [n for n in flat.names if _within(n, column)]
+            found = [column] if column in flat.names else [n for n in flat.names if is_within(n, column)]
             if not found:
                 raise DatasetError(f"{path} has no column {column!r}. It has {flat.names}.")
             names += found
@@ -245,11 +243,9 @@ def _append(builder: ColumnBuilder, array: Any, kind: Any, name: str, path: str,
 
 
 def _field(name: str, column: TableColumn) -> Field:
-    return (
-        Field(name, column.values.shape[1:], column.values.dtype)
-        if isinstance(column, Numbers)
-        else Field(name)
-    )
+    if isinstance(column, Numbers):
+        return Field(name, column.values.shape[1:], column.values.dtype)
+    return Field(name)
 
 
 def _flat(rows: Any) -> Iterator[Column]:

@@ -35,6 +35,11 @@ def open_source(
     if kind is None:
         known = " ".join(kind[0] for kind in _KINDS)
         raise DatasetError(f"Cannot tell what {path} holds. The known endings include {known}.")
+    if dtype is not None and kind in (parquet.SUFFIXES, images.SUFFIXES):
+        raise DatasetError(
+            f"dtype does not apply to {path}: images and tables keep their types. Cast them in a Map, "
+            "or give the other sources their dtype in a --config file."
+        )
     if kind is parquet.SUFFIXES:
         return parquet.ParquetDataset(path)
     if kind is images.SUFFIXES:

@@ -1,6 +1,6 @@
 """A field as it is stored: rows in one array or in many, and the files to watch while they are read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,8 @@ from ringfeed_shared.datasets.base import Dataset
 from ringfeed_shared.datasets.casting import DTypes, LossyCastError, is_castable, types_by_field
 from ringfeed_shared.datasets.files import SourceFile, sampled_digest, watching
 from ringfeed_shared.datasets.gather import gather
+from ringfeed_shared.datasets.intervals import distinct, group_by_interval, interval_of
+from ringfeed_shared.datasets.joined import join
 from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.permutation import Indices
 from ringfeed_shared.schema import Column, Field, Schema, is_text
@@ -52,17 +54,17 @@ class StoredField:
         self.dtype: np.dtype[Any] = dtype if dtype.kind == "T" else dtype.newbyteorder("=")
         self.row_bytes = prod(self.shape) * self.dtype.itemsize
         self._starts = np.cumsum([0, *(rows.shape[0] for rows, _ in parts)])
+        arrays = [rows for rows, _ in parts if isinstance(rows, np.ndarray)]
+        self._joined = join(arrays) if len(arrays) == len(parts) > 1 else None
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def delivered_as(self, dtype: np.dtype[Any] | None) -> Field:
+        if dtype is None and self.dtype.kind in _TEXT_KINDS:
+            return Field(self.name)
         if dtype is None:
-            return (
-                Field(self.name)
-                if self.dtype.kind in _TEXT_KINDS
-                else Field(self.name, self.shape, self.dtype)
-            )
+            return Field(self.name, self.shape, self.dtype)
         if not is_castable(self.dtype, dtype):
             raise DatasetError(f"Field {self.name!r} holds {self.dtype}, which cannot be cast to {dtype}.")
         return Field(self.name, self.shape, dtype.newbyteorder("="))
@@ -82,6 +84,11 @@ class StoredField:
             if len(self.parts) == 1 and isinstance(source, np.ndarray):
                 with watching([file] if file else []):
                     gather(source, rows, out, shifted)
+            elif self._joined:
+                numbers = interval_of(self._starts, rows)
+                places = self._joined.places(numbers, rows - self._starts[numbers])
+                with watching(self._files(distinct(numbers))):
+                    gather(self._joined.view, places, out, shifted)
             else:
                 gather(*self._fetch(rows), out, shifted)
         except LossyCastError as error:
@@ -108,19 +115,14 @@ class StoredField:
         """The rows in ascending order, with one read for each part, and where each of `rows` is in them."""
         ascending, places = np.unique(rows, return_inverse=True)
         fetched = np.empty((len(ascending), *self.shape), self.dtype)
-        spans = list(self._spans(ascending))
-        with watching([part.file for part, _, _ in spans if part.file]):
-            for part, span, local in spans:
-                fetched[span] = part.rows[local]
+        shares = list(group_by_interval(self._starts, ascending))
+        with watching(self._files([number for number, _, _ in shares])):
+            for number, span, local in shares:
+                fetched[span] = self.parts[number].rows[local]
         return fetched, places
 
-    def _spans(self, ascending: Indices) -> Iterator[tuple[Part, slice, Indices]]:
-        numbers = self._starts.searchsorted(ascending, "right") - 1
-        local = ascending - self._starts[numbers]
-        used, firsts = np.unique(numbers, return_index=True)
-        bounds = [*firsts.tolist(), len(ascending)]
-        for number, span in zip(used.tolist(), map(slice, bounds, bounds[1:]), strict=True):
-            yield self.parts[number], span, local[span]
+    def _files(self, numbers: list[int]) -> list[SourceFile]:
+        return [file for number in numbers if (file := self.parts[number].file)]
 
 
 def check_range(indices: Indices, length: int) -> None:

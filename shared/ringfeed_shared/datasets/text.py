@@ -1,22 +1,21 @@
 """TextDataset: text files, tokenised once at the start."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ringfeed_shared.datasets.corpus import read_corpus, text_files
-from ringfeed_shared.datasets.files import FileDataset, Paths, watching
-from ringfeed_shared.datasets.spill import spill
-from ringfeed_shared.datasets.tokenizer import Tokenizer
+from ringfeed_shared.datasets.corpus import text_files
+from ringfeed_shared.datasets.files import FileDataset, Paths, SourceFile, watching
+from ringfeed_shared.datasets.intervals import interval_of
+from ringfeed_shared.datasets.tokenising import tokenise
 from ringfeed_shared.datasets.vocabulary import UNITS, Vocabulary
 from ringfeed_shared.datasets.windows import WindowDataset
 from ringfeed_shared.hashing import digest
 from ringfeed_shared.permutation import Indices
 from ringfeed_shared.schema import Column
-from ringfeed_shared.tensors import Array
 
 
 class TextDataset(WindowDataset, FileDataset):
@@ -39,60 +38,39 @@ class TextDataset(WindowDataset, FileDataset):
     ) -> None:
         self._configure(seq_len, stride, random_offset, out_dtype)
         self._texts = text_files(path)
-        paths = [file.path for file in self._texts]
-        if vocab is None or (isinstance(vocab, str) and vocab in UNITS):
-            vocab = Vocabulary.from_file(paths, vocab or "words", encoding=encoding)
-        elif isinstance(vocab, str | os.PathLike):
+        if isinstance(vocab, str | os.PathLike) and vocab not in UNITS:
             vocab = Vocabulary.load(vocab)
-        options = {
-            "encoding": encoding,
-            "stride": stride,
-            "random_offset": random_offset,
-            "out_dtype": out_dtype,
-        }
-        super().__init__(path=paths, vocab=vocab, seq_len=seq_len, **options)
-
-        self.vocabulary = vocab if isinstance(vocab, Vocabulary) else None
-        coder = vocab if isinstance(vocab, Vocabulary) else Tokenizer(vocab)
-        counts = np.zeros(len(paths), np.int64)
-        id_type = coder.id_type if isinstance(coder, Vocabulary) else np.uint32
-        self._use([(spill(self._tokenise(coder, encoding, counts), id_type), None)])
-        self._ends = np.cumsum(counts)
-        self.metadata = {
-            **self.metadata,
-            "vocab_size": len(coder) if isinstance(coder, Vocabulary) else coder.size,
-        }
+        corpus = tokenise(self._texts, "words" if vocab is None else vocab, encoding)
+        self.vocabulary, self._starts = corpus.vocabulary, corpus.starts
+        super().__init__(
+            path=[file.path for file in self._texts],
+            vocab=self.vocabulary or vocab,
+            seq_len=seq_len,
+            encoding=encoding,
+            stride=stride,
+            random_offset=random_offset,
+            out_dtype=out_dtype,
+        )
+        self._use([(corpus.ids, None)])
+        self.metadata = {**self.metadata, "vocab_size": corpus.vocab_size}
         self._vocabulary_digest = digest(self.vocabulary.dumps().encode()) if self.vocabulary else ""
-
-    def _tokenise(
-        self, coder: Vocabulary | Tokenizer, encoding: str | None, counts: Indices
-    ) -> Iterator[Array]:
-        """The ids of the corpus, a piece at a time, counted by file in `counts`."""
-        boundary = UNITS[coder.unit] if isinstance(coder, Vocabulary) else coder.boundary
-        last_number, earlier = 0, ""
-        for number, piece in read_corpus(self._texts, encoding, boundary, "Tokenising"):
-            if isinstance(coder, Vocabulary):
-                ids = coder.encode_array(piece)
-            else:
-                ids = coder.encode_after(earlier if number == last_number else "", piece)
-            last_number, earlier = number, piece
-            counts[number] += len(ids)
-            yield ids
 
     def gather(self, indices: Indices, out: Sequence[Column]) -> None:
         # The tokens are a copy, but one that a restart would no longer reproduce.
-        first = self._rows(indices)
-        bounds = [self._ends.searchsorted(token, "right") for token in (first, first + self.seq_len)]
-        size = len(self._texts) + 1
-        covering = np.cumsum(
-            np.bincount(bounds[0], minlength=size) - np.bincount(bounds[1] + 1, minlength=size)
-        )
-        with watching([self._texts[number] for number in np.flatnonzero(covering)]):
+        with watching(self._texts_of(indices)):
             super().gather(indices, out)
 
+    def _texts_of(self, indices: Indices) -> list[SourceFile]:
+        """The files that these windows reach into. One window may span several."""
+        if len(self._texts) == 1:
+            return self._texts
+        tokens, size = self._rows(indices), len(self._starts)
+        entering = np.bincount(interval_of(self._starts, tokens), minlength=size)
+        leaving = np.bincount(interval_of(self._starts, tokens + self.seq_len) + 1, minlength=size)
+        return [self._texts[number] for number in np.flatnonzero(np.cumsum(entering - leaving))]
+
     def locate(self, index: int) -> str | None:
-        (token,) = self._rows(np.array([index]))
-        return self._texts[int(self._ends.searchsorted(token, "right"))].path
+        return self._texts_of(np.array([index]))[0].path
 
     @property
     def fingerprint(self) -> str:

@@ -79,10 +79,9 @@ class Vocabulary:
         return len(self.id_to_word)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocabulary) and (self.unit, self.id_to_word) == (
-            other.unit,
-            other.id_to_word,
-        )
+        if not isinstance(other, Vocabulary):
+            return NotImplemented
+        return (self.unit, self.id_to_word) == (other.unit, other.id_to_word)
 
     def __hash__(self) -> int:
         return hash((self.unit, self.id_to_word))

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from ringfeed_shared.datasets.base import Dataset
 from ringfeed_shared.datasets.casting import number_type
 from ringfeed_shared.datasets.files import SourceFile, sampled_digest
+from ringfeed_shared.datasets.intervals import interval_of
 from ringfeed_shared.datasets.stored import Part, StoredField, check_range
 from ringfeed_shared.hashing import uniform
 from ringfeed_shared.permutation import Indices
@@ -64,7 +65,7 @@ class WindowDataset(Dataset):
     def _place(self, indices: Indices, *, offset: bool = True) -> tuple[Indices, Indices]:
         """The shard of each sample, and the token of that shard at which it starts."""
         check_range(indices, len(self))
-        shard = self._first_sample.searchsorted(indices, "right") - 1
+        shard = interval_of(self._first_sample, indices)
         token = (indices - self._first_sample[shard]) * self.stride
         if offset and self.varies_by_epoch:
             token += (uniform(epoch_key("token offset"), shard) * self._offsets[shard]).astype(np.int64)
