@@ -64,7 +64,8 @@ def test_trainers_with_different_seeds_share_a_cache_on_a_daemon(serve):
     found = []
     for seed in (1, 2):
         options = {"address": daemon.address, "shuffle": True, "seed": seed, "collate_fn": Pad(lengths=True)}
-        with ringfeed.connect("data", 8, **options) as loader:
+        # Workers that ran ahead into the next epoch could both miss the same sample.
+        with ringfeed.connect("data", 8, prefetch=0, **options) as loader:
             batches = list(loader)
         found.append(list(zip(joined(batches, "x_lengths"), joined(batches, "at"), strict=True)))
     assert len(found[0]) == 30 and found[0] != found[1] and sorted(found[0]) == sorted(found[1])

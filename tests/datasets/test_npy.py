@@ -74,13 +74,18 @@ def test_no_way_of_saving_loads_the_whole_array(tmp_path, way):
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (3, 2), (5000,)])
-@pytest.mark.parametrize("dtype", [None, "float32"])
-def test_shards_of_any_row_shape_are_read_as_one_array(tmp_path, shape, dtype):
+@pytest.mark.parametrize(("stored", "dtype"), [("<i8", None), ("<i8", "float32"), (">i8", None)])
+@pytest.mark.parametrize("form", ["plain", "unaligned archive", "structured"])
+def test_shards_of_any_row_shape_are_read_as_one_array(tmp_path, shape, stored, dtype, form):
     whole = np.arange(40 * np.prod(shape, dtype=int)).reshape(40, *shape)
     for number, shard in enumerate(np.split(whole, [0, 1, 7, 7, 30])):
-        np.save(tmp_path / f"x_{number}.npy", shard)
+        (folder := tmp_path / str(number)).mkdir()
+        WAYS["version 1" if form == "plain" else form](folder, shard.astype(stored))
+        (file,) = folder.iterdir()
+        file.rename(tmp_path / f"x_{number}{file.suffix}")
     rows = ROWS[:200] % 40
-    assert_same(NpyDataset(tmp_path, dtype).read(rows).batch(), {"x": whole[rows].astype(dtype or int)})
+    batch = NpyDataset(tmp_path, dtype, fields=["x"]).read(rows).batch()
+    assert_same(batch, {"x": whole[rows].astype(dtype or int)})
 
 
 def test_the_members_of_a_structured_array_are_fields(tmp_path):
