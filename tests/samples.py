@@ -58,6 +58,14 @@ class Swollen(Numbers):
         return np.zeros(2**24, np.uint8)
 
 
+class Blobs(Numbers):
+    def __len__(self):
+        return 3000
+
+    def __getitem__(self, index):
+        return bytes(100 if index < 2800 else 200_000)
+
+
 class Sentences(Numbers):
     def __getitem__(self, index):
         return {"id": index, "tokens": np.full(1 + index * 7919 % 40, index)}

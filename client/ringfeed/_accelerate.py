@@ -52,8 +52,8 @@ def fit_to(accelerator: Any, loader: Loader) -> None:
                 "Ranks that share a model need the same batches: pass shard=(data_rank, data_ranks)."
             )
         if options.shard is None and accelerator.num_processes > 1:  # Each rank may have drawn its own seed.
-            [loader._seed] = require("accelerate.utils", "hf").broadcast_object_list([loader.seed])
-        options.shard = loader._shard = accelerator.process_index, accelerator.num_processes
+            [loader._ordering.seed] = require("accelerate.utils", "hf").broadcast_object_list([loader.seed])
+        options.shard = loader._ordering.shard = accelerator.process_index, accelerator.num_processes
     if accelerator.even_batches and not options.drop_last and not options.max_tokens:
         options.pad_ranks = True
     options.framework = "torch"

@@ -6,7 +6,6 @@ The public methods are events. After any number of them, `decide` returns the in
 from collections import Counter, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import count, islice
 from typing import NamedTuple
 
 from ringfeed_server.budget import Budget
@@ -14,18 +13,15 @@ from ringfeed_server.cache import Cache
 from ringfeed_server.claims import Announce, Claims
 from ringfeed_server.jobs import Answered, Fill, Filled, Job, Question, Reply
 from ringfeed_server.ledger import Family, Run, Trainer
+from ringfeed_server.planner import Planner
 from ringfeed_server.ring import Ring
-from ringfeed_server.sizing import BURST_GROWTH, OVERRUN, RUN_SECONDS, Cost
+from ringfeed_server.sizing import OVERRUN, RUN_SECONDS, Cost
 from ringfeed_shared.errors import ProtocolError, WorkerCrashedError
 from ringfeed_shared.layout import NO_MARK
 from ringfeed_shared.maker import Fatal, Task
-from ringfeed_shared.plan import Plan
-from ringfeed_shared.protocol import NO_LIMIT, Description, Join, Refused, Seek, Want
+from ringfeed_shared.protocol import Description, Join, Refused, Seek, Want
 
 TRIES = 3  # Of a sample or a question whose worker dies.
-MAX_WINDOW = 96  # Runs ahead of one trainer. Their descriptors must fit its socket's buffer.
-WINDOW_BYTES = 256 * 2**20  # Past this, a trainer's window holds only enough runs to keep the workers busy.
-_BEHIND_DISCOUNT = 3  # A trainer that is behind on a shared stream gets this many turns for another's one.
 _COSTLY_SECONDS_PER_BYTE = 2e-9  # Twenty times the cost of a copy.
 _COSTLY_SECONDS = 8e-3  # Less than this may be overhead, or a worker that was preempted.
 
@@ -65,12 +61,10 @@ class Scheduler:
         self.idle: list[int] = []
         self.busy: dict[int, Run | Errand] = {}
         self._claims = Claims(self.budget, self.cache)
+        self._planner = Planner(self.budget, self.cache, self._claims, width)
         self._families: dict[Hashable, Family] = {}
         self._queued: deque[Run | Errand] = deque()  # Questions, and runs to make again.
         self._told: list[Instruction] = []
-        self._window = min(2 * width + 2, MAX_WINDOW)
-        self._run_ids = count()
-        self._turn = 0.0
 
     # Events from trainers.
 
@@ -216,17 +210,20 @@ class Scheduler:
                 self.cache.settle(work)
             else:
                 instructions.append(self._start(self.idle[-1], work))
-        hungry = [trainer for trainer in self.trainers.values() if self._feed(trainer, instructions)]
+        announcements: list[Announce] = []
+        feed = self._planner.feed
+        hungry = [trainer for trainer in self.trainers.values() if feed(trainer, announcements)]
         while self.idle and hungry:
             trainer = min(hungry, key=lambda each: (each.ahead > 0, each.served))
             worker = self._worker_for(trainer)
-            run = None if worker is None else self._plan_run(trainer)
+            run = None if worker is None else self._planner.plan_run(trainer)
             if worker is None or run is None:
                 hungry.remove(trainer)
                 continue
             instructions.append(self._start(worker, run))
-            hungry = [t for t in hungry if t.family is not run.family or self._feed(t, instructions)]
-        self.cache.trim(free_slots=(self._window + 8) * len(self.trainers))
+            hungry = [t for t in hungry if t.family is not run.family or feed(t, announcements)]
+        instructions += announcements
+        self.cache.trim(free_slots=(self._planner.window + 8) * len(self.trainers))
         instructions += [CloseSlot(slot.id, slot.retired) for slot in self.ring.closed]
         self.ring.closed.clear()
         return instructions
@@ -239,39 +236,6 @@ class Scheduler:
             if isinstance(work, Run) and not work.claims and work.family.recipe.lane is None
         ]
 
-    def _feed(self, trainer: Trainer, instructions: list[Instruction]) -> bool:
-        """Give the trainer what there is. Returns whether it wants a run that does not exist yet."""
-        while True:
-            while trainer.waiting and trainer.waiting[0].run.made:
-                instructions.append(self._claims.announce(trainer))
-            if not self._has_credit(trainer):
-                return False
-            run, _ = self.cache.find(trainer.family, trainer.family.stream(trainer.plan), trainer.unit)
-            if run is None:
-                return True
-            if trainer in run.claims or run.slot.size > self.budget.room(trainer.account):
-                # With nothing else to read, it cannot wait for room: it gets a smaller run of its own.
-                trainer.cramped = trainer not in run.claims
-                return not trainer.ahead
-            self._claims.take(trainer, run)
-
-    def _has_credit(self, trainer: Trainer) -> bool:
-        epoch, _, cuts = trainer.plan
-        if trainer.unit >= cuts.end:
-            if trainer.until[0] <= epoch or not trainer.later_epochs.steps:
-                return False
-            trainer.plan, trainer.unit = Plan(epoch + 1, 0, trainer.later_epochs), trainer.later_epochs.first
-            self.cache.sweep(trainer.family)
-        return trainer.cursor < trainer.until and trainer.ahead < min(self._window_of(trainer), MAX_WINDOW)
-
-    def _window_of(self, trainer: Trainer) -> int:
-        """How many runs it may have ahead, the one that it is reading included."""
-        if trainer.join.recipe.lane is not None:
-            return max(trainer.join.prefetch or 0, 2) + 1
-        if trainer.join.prefetch is not None:
-            return MAX_WINDOW  # Its credit is the bound.
-        return self.width + 2 if trainer.account.slot * self._window > WINDOW_BYTES else self._window
-
     def _worker_for(self, trainer: Trainer) -> int | None:
         lane = trainer.join.recipe.lane
         if lane is not None:
@@ -280,42 +244,6 @@ class Scheduler:
         at_work = [work.family.dataset for work in self.busy.values() if isinstance(work, Run)]
         borrowed = len(at_work) - len(set(at_work))
         return self.idle[-1] if trainer.family.dataset not in at_work or borrowed < self.width - 1 else None
-
-    def _plan_run(self, trainer: Trainer) -> Run | None:
-        family, plan, begin = trainer.family, trainer.plan, trainer.unit
-        stream, cuts, cost = family.stream(plan), plan.cuts, family.cost
-        too_large, next_begin = self.cache.find(family, stream, begin)
-        batches = cost.batches_per_run(cuts.size, self.budget.share(trainer.account) // (self._window + 2))
-        if trainer.join.prefetch is not None and family.recipe.lane is None:
-            batches = min(batches, max(1, trainer.join.prefetch // (self.width + 1)))
-        step, room = cuts.step_at(begin), self.budget.room(trainer.account)
-        limit = too_large.end if too_large else next_begin or NO_LIMIT
-        if trainer.until[0] == plan.epoch:
-            limit = min(limit, cuts.edge(cuts.step_at(trainer.until[1] - 1) + 1))
-        end = min(cuts.edge(step + min(batches, trainer.burst)), limit)
-        size = cost.slot_for(end - begin)
-        trainer.cramped = size > room
-        if trainer.cramped:
-            if trainer.account.busy:
-                return None
-            end, size = min(cuts.edge(step + 1), limit), trainer.account.slot
-        inputs = tuple(trainer.inputs.popleft() for _ in islice(range(len(trainer.inputs)), end - begin))
-        run = Run(
-            next(self._run_ids), family, stream, plan, begin, end, self.cache.allocate(size, room), inputs
-        )
-        if not too_large and family.recipe.lane is None:
-            self.cache.add(run)
-        self._take_turn(trainer, cost.seconds(end - begin))
-        self._claims.take(trainer, run)
-        trainer.burst = min(trainer.burst, batches) * BURST_GROWTH
-        return run
-
-    def _take_turn(self, trainer: Trainer, seconds: float) -> None:
-        """Fair queuing: time is charged from the present turn, so that an idle trainer saves none up."""
-        if any(other.cursor > trainer.cursor for other in trainer.family.trainers):
-            seconds /= _BEHIND_DISCOUNT
-        self._turn = max(self._turn, trainer.served)
-        trainer.served = self._turn + seconds
 
     def _start(self, worker: int, work: Run | Errand) -> Start:
         self.idle.remove(worker)

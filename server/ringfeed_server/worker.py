@@ -59,7 +59,7 @@ class Worker:
         sink = SlotSink(map_slot(self._slots, job.slot, fds[0], job.size), partial(self._grow, job, fds[0]))
         started = perf_counter()
         run = maker.make(job.task, sink)
-        sink.seal(run)
+        sink.seal(run, job.task.plan.cuts)
         seconds = perf_counter() - started
         return Filled(run.end, self._slots[job.slot].size, sink.used, seconds, run.failure is not None)
 

@@ -1,5 +1,6 @@
 """Default collation: samples are written into columns, and any change of shape or dtype is refused."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -103,7 +104,7 @@ def _text_writer(field: Field, column: Column) -> Write:
                 f"Field {field.name!r} holds a {type(value).__name__} here, but text or None in the first "
                 "sample. Give it one type, or pass a collate_fn."
             )
-        column[row] = value
+        column[row] = copy.deepcopy(value) if isinstance(value, list) else value
 
     return write
 

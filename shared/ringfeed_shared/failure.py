@@ -11,7 +11,8 @@ from ringfeed_shared.errors import SampleError
 
 def blame(error: Exception, culprit: str) -> Exception:
     """`error`, saying which sample or batch it came from."""
-    if isinstance(error, StopIteration):  # It would end the trainer's loop as if the epoch were over.
+    # The one would end the trainer's loop as if the epoch were over, and the other pass for no error at all.
+    if isinstance(error, StopIteration) or not error:
         wrapped = SampleError(f"The dataset raised {error!r}")
         wrapped.__cause__ = error
         error = wrapped

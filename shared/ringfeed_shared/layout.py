@@ -18,11 +18,13 @@ import numpy as np
 from ringfeed_shared import parcel
 from ringfeed_shared.failure import pack_error, unpack_error
 from ringfeed_shared.memory import Bytes
+from ringfeed_shared.plan import Cuts
 from ringfeed_shared.schema import Column, Schema
 
 HEADER = struct.Struct("<3Q")
 ALIGNMENT = 64
 NO_MARK, SAMPLE, BATCH, COLLATION = range(4)  # A batch is marked by its first sample.
+_TEXT_ALLOWANCE = 2**18  # Text may double a slot, or add this much to a small one.
 SPARE_BYTES = 4096  # Room for the header, alignment and the trailer of a usual run.
 
 
@@ -70,6 +72,7 @@ class Sink:
     """Where a maker puts a run. This one is private memory."""
 
     full = False
+    in_trainer = True
 
     def __init__(self) -> None:
         self.mark: Any = [NO_MARK]
@@ -85,11 +88,15 @@ class Sink:
         return np.empty(size, np.uint8)
 
     def batch(self, batch: Any) -> Any:
-        return batch
+        """A copy, as from a worker: a collate_fn may return the dataset's arrays, or a buffer that it reuses."""
+        buffers: list[Bytes] = []
+        return parcel.unpack(parcel.pack(batch, lambda data: buffers.append(np.array(data.raw()))), buffers)
 
 
 class SlotSink(Sink):
     """Writes into a slot, which `grow(size)` enlarges and returns when a batch or the trailer does not fit."""
+
+    in_trainer = False
 
     def __init__(self, slot: Bytes, grow: Callable[[int], Bytes]) -> None:
         self._slot, self._grow = slot, grow
@@ -131,11 +138,19 @@ class SlotSink(Sink):
         self.full = self.used + self._pickled_bytes + self._largest_batch > len(self._slot)
         return Parcel(data, spans)
 
-    def seal(self, run: Run) -> None:
-        text = [column[: run.end - run.begin] for column in run.columns if isinstance(column, list)]
-        failure = run.failure and pack_error(run.failure)
-        batches, skips = list(map(tuple, run.batches)), list(map(tuple, run.skips))
-        begin, end = self._append(memoryview(pickle.dumps((self._rows, text, batches, skips, failure), 5)))
+    def seal(self, run: Run, cuts: Cuts) -> None:
+        """Write the trailer. Text has no size until it is read, so this may end the run early to fit it."""
+        while True:
+            text = [column[: run.end - run.begin] for column in run.columns if isinstance(column, list)]
+            batches, skips = list(map(tuple, run.batches)), list(map(tuple, run.skips))
+            trailer = pickle.dumps(
+                (self._rows, text, batches, skips, run.failure and pack_error(run.failure)), 5
+            )
+            middle = cuts.edge((cuts.step_at(run.begin) + cuts.step_at(run.end - 1) + 1) // 2)
+            if not text or len(trailer) <= max(len(self._slot), _TEXT_ALLOWANCE) or middle <= run.begin:
+                break
+            run.end, run.failure, run.skips = middle, None, [skip for skip in run.skips if skip.unit < middle]
+        begin, end = self._append(memoryview(trailer))
         HEADER.pack_into(self._slot.data, 0, NO_MARK, begin, end - begin)
 
     def _append(self, data: memoryview) -> tuple[int, int]:

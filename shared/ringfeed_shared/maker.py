@@ -15,6 +15,7 @@ from ringfeed_shared.failure import blame, name_batch
 from ringfeed_shared.hashing import derive_key
 from ringfeed_shared.layout import BATCH, COLLATION, SAMPLE, Run, Sink, Skip, mark_for
 from ringfeed_shared.order import Order
+from ringfeed_shared.padding import Pad
 from ringfeed_shared.plan import Plan
 from ringfeed_shared.protocol import Description
 from ringfeed_shared.schema import Column, Schema
@@ -61,8 +62,11 @@ class DatasetMaker:
 
     def make(self, task: Task, sink: Sink) -> Run:
         if self.gathers and self.schema and not task.careful:
-            with suppress(Exception):  # Going sample by sample finds the one at fault.
+            try:
                 return self._gather(self.schema, task, sink)
+            except Exception:  # Going sample by sample finds the one at fault.
+                if sink.in_trainer and self._can_gather(self.schema, task):
+                    raise  # None is: a signal handler raised it.
         while True:
             sink.clear()
             with seeded(self.order.recipe.seed, task.plan.epoch, self._draws) as seeder:
@@ -71,6 +75,11 @@ class DatasetMaker:
             if not missed:
                 return run
             self._draws |= missed
+
+    def _can_gather(self, schema: Schema, task: Task) -> bool:
+        with suppress(Exception):
+            return bool(self._gather(schema, task, Sink()))
+        return False
 
     def _gather(self, schema: Schema, task: Task, sink: Sink) -> Run:
         plan, begin, end = task[:3]
@@ -172,7 +181,9 @@ class _Attempt:
         self._seeder.start_collation(positions[0])
         try:
             self._mark(mark_for(COLLATION, indices[0]))
-            return self._sink.batch(self._maker.collate(samples))
+            batch = self._maker.collate(samples)
+            is_fresh = self._sink.in_trainer and type(self._maker.collate) is Pad
+            return batch if is_fresh else self._sink.batch(batch)
         except Exception as error:
             raise blame(error, f"collating {name_batch(indices)}")  # noqa: B904
 

@@ -59,7 +59,10 @@ class Schema:
     @classmethod
     def of_sample(cls, sample: Any) -> "Schema":
         fields: list[Field] = []
-        return cls(_walk(sample, "", fields), tuple(fields))
+        tree = _walk(sample, "", fields)
+        if not fields:
+            raise CollationError(f"The sample {sample!r} holds nothing to stack.")
+        return cls(tree, tuple(fields))
 
     @cached_property
     def row_bytes(self) -> int:

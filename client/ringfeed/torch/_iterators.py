@@ -18,7 +18,7 @@ from ringfeed.torch._lanes import Crew, Lane, first_ready
 from ringfeed.torch._pace import Pace, settled_items
 from ringfeed.torch._pinning import Pinner
 from ringfeed.torch._worker import NewPass, Script, Signal, TorchSource
-from ringfeed_shared.connection import Unreachable
+from ringfeed_shared.connection import Overdue, Unreachable
 from ringfeed_shared.errors import ClosedError, WorkerCrashedError
 
 T = TypeVar("T")
@@ -168,7 +168,7 @@ class WorkerIterator(_Iterator):
         try:
             return action(monotonic() + self._timeout if self._timeout else None)
         except BaseException as error:
-            if type(error) is TimeoutError and self._timeout:
+            if isinstance(error, Overdue):
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds") from None
             self._shutdown_workers()
             if isinstance(error, Unreachable | WorkerCrashedError):

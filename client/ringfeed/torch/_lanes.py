@@ -14,7 +14,7 @@ from typing import Any
 
 from ringfeed._embedded import EmbeddedEndpoint
 from ringfeed._session import Credit, Loan, Session
-from ringfeed_shared.connection import Unreachable
+from ringfeed_shared.connection import Overdue, Unreachable
 from ringfeed_shared.errors import Error
 from ringfeed_shared.layout import Parcel
 from ringfeed_shared.parcel import pack
@@ -26,7 +26,7 @@ _ENDLESS = Plan(0, 0, Cuts.each(NO_LIMIT))  # Units count requests, across all p
 
 
 class Lane:
-    """Its waits raise TimeoutError at a deadline, and Unreachable when the producer is gone."""
+    """Its waits raise Overdue at a deadline, and Unreachable when the producer is gone."""
 
     def __init__(self) -> None:
         self.session = Session()
@@ -65,7 +65,7 @@ class Lane:
 
     def poll(self) -> bool:
         """Whether an answer is in hand, with no wait. A failure is left for `wait` to raise."""
-        with suppress(TimeoutError, Unreachable, Error):
+        with suppress(Overdue, Unreachable, Error):
             self.wait(0.0)
         return bool(self._parcels)
 
@@ -124,4 +124,4 @@ def first_ready(lanes: Sequence[Lane], deadline: float | None) -> Lane:
                 return lane
             lane.session.connection.wake(poller)
         if not poller.poll(None if deadline is None else max(deadline - monotonic(), 0) * 1000):
-            raise TimeoutError
+            raise Overdue
