@@ -5,7 +5,7 @@ field of the same width, named after the real type.
 """
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,16 +42,14 @@ def as_array(value: Any) -> Array:
 
 
 def _tensor_as_array(tensor: Any) -> Array:
-    array: Array
     try:
-        array = tensor.numpy(force=True)
+        return cast(Array, tensor.numpy(force=True))
     except TypeError:
         if not tensor.is_floating_point():
             raise
         width = tensor.element_size()
         bits = tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * width}"))
-        array = bits.numpy(force=True).view(_carrier(str(tensor.dtype).removeprefix("torch."), width))
-    return array
+        return _tensor_as_array(bits).view(_carrier(str(tensor.dtype).removeprefix("torch."), width))
 
 
 def as_tensor(array: Array) -> Any:
