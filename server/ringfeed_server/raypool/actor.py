@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ringfeed_server.jobs import Fill, Filled, Job, Reply
-from ringfeed_server.processes import limit_compute_threads
+from ringfeed_server.processes import keep_freed_memory, limit_compute_threads
 from ringfeed_server.raypool.cargo import Cargo
 from ringfeed_server.raypool.isolation import Crash, isolated
 from ringfeed_server.worker import Worker, map_slot
@@ -34,6 +34,7 @@ class Actor:
         return f"pid {os.getpid()} on {socket.gethostname()}"
 
     def open(self, cargo: Cargo) -> Refused | None:
+        keep_freed_memory()
         limit_compute_threads()  # For the libraries that the datasets import, which read the environment.
         try:
             self._worker = Worker(cargo.unpack(socket.gethostname()))
