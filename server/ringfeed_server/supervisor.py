@@ -24,6 +24,7 @@ from ringfeed_server.pool import LocalPool
 from ringfeed_server.processes import (
     describe_exit,
     fork,
+    keep_freed_memory,
     limit_compute_threads,
     renew_multiprocessing_objects,
 )
@@ -197,6 +198,7 @@ class Supervisor:
             with suppress(OSError):  # A worker that wakes must not take the core from a trainer in next().
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             renew_multiprocessing_objects()
+            keep_freed_memory()
             Worker(self._sources).serve(theirs)
 
         pid = fork("ringfeed-worker", run_worker, dies_with_parent=True)
