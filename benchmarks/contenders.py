@@ -1,9 +1,10 @@
-"""Each loader under test, as a function from a workload to an iterable over one shuffled epoch."""
+"""Each loader under test, as a function from a workload to an iterable of shuffled batches."""
 
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -32,14 +33,6 @@ class Batches:
 
     def __getitem__(self, indices):
         return self.workload.fetch(indices)
-
-
-class Epochs:
-    def __init__(self, start_epoch):
-        self._start_epoch = start_epoch
-
-    def __iter__(self):
-        return iter(self._start_epoch())
 
 
 def unchanged(batch):
@@ -90,14 +83,14 @@ def spdl(workload, threads, processes=False):
     sampler = IndexBatches(workload)
     pool = ProcessPoolExecutor(threads, multiprocessing.get_context("fork")) if processes else None
 
-    def epoch():
-        builder = PipelineBuilder().add_source(iter(sampler))
+    def epochs():
+        builder = PipelineBuilder().add_source(chain.from_iterable(repeat(sampler)))
         builder = builder.pipe(workload.fetch, concurrency=threads * (1 + processes), executor=pool)
         pipeline = builder.add_sink(8).build(num_threads=threads)
         with pipeline.auto_stop():
             yield from pipeline
 
-    return Epochs(epoch)
+    return epochs()
 
 
 class GrainSource:

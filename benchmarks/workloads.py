@@ -206,7 +206,7 @@ class Jpeg(Workload):
         from PIL import Image
 
         with Image.open(self.paths[index % self.files]) as image:
-            return np.array(image.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR)), index % 10
+            return np.array(image.convert("RGB").resize((224, 224))), index % 10
 
 
 class JpegCached(Jpeg):

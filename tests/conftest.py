@@ -6,6 +6,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+
 from support import Daemon, wait_until
 
 settings.register_profile(

@@ -7,7 +7,7 @@ from ringfeed_server.ledger import Family, Run, Stream, Trainer
 from ringfeed_server.ring import Ring, Slot
 
 MAX_KEPT_RUNS = 512  # Each holds a descriptor.
-CHEAP_KEPT_BYTES = 64 * 2**20  # Further behind than this, making a cheap run again beats cycling memory.
+CHEAP_KEPT_BYTES = 128 * 2**20  # Further behind than this, making a cheap run again beats cycling memory.
 YOUNG_SECONDS = 20.0  # Worker time for which a new family keeps its costly runs for trainers yet to start.
 
 _begin = attrgetter("begin")

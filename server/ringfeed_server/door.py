@@ -17,6 +17,7 @@ from ringfeed_server.reactor import Reactor
 from ringfeed_server.settings import Settings
 from ringfeed_shared.address import MESSAGE_SOCKET
 from ringfeed_shared.channel import Channel
+from ringfeed_shared.connection import is_readable
 from ringfeed_shared.errors import DaemonError, Error, ProtocolError
 from ringfeed_shared.protocol import CODEC, MAX_MESSAGE_BYTES, Descriptor, Greeting, Refused, Report
 
@@ -63,25 +64,26 @@ class Door:
             self._router.setsockopt(zmq.MAXMSGSIZE, _CUT_OFF_BYTES)
             path = settings.folder.path(MESSAGE_SOCKET)
             bind_guarded(path, settings.group, lambda: self._router.bind(f"ipc://{path}"))
-        # ZeroMQ's descriptor signals changes, not messages: `receive` must run before every wait.
+        # ZeroMQ's descriptor signals changes, not messages: `has_message` must be asked before every wait.
         reactor.watch(self._router.fileno(), lambda: None)
 
     def open(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._reactor.watch(listener.fileno(), partial(self._accept, listener))
 
-    def receive(self) -> bool:
-        """Handle waiting messages. Returns whether there were any."""
-        for handled in range(_MESSAGES_PER_TURN):
-            if not self._router.get(zmq.EVENTS) & 1:  # type: ignore[operator]
-                return handled > 0
+    def has_message(self) -> bool:
+        return is_readable(self._router)
+
+    def receive(self) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            if not self.has_message():
+                return
             identity, *frames = self._router.recv_multipart(_DONT_WAIT)
             if peer := self.peers.get(identity):
                 try:
                     self._on_message(peer, self._decode(frames))
                 except Error as error:
                     self.drop(peer, error)
-        return True
 
     def _decode(self, frames: list[bytes]) -> Any:
         size = sum(map(len, frames))

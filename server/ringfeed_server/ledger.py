@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ringfeed_server.budget import Account
 from ringfeed_server.ring import Slot
-from ringfeed_server.sizing import Cost
+from ringfeed_server.sizing import RUN_BYTES, Cost
 from ringfeed_shared.maker import Fatal
 from ringfeed_shared.plan import Cuts, Plan, Recipe
 from ringfeed_shared.protocol import Description, Join, Refused
@@ -99,6 +99,7 @@ class Trainer:
     finished: int = 0
     inputs: deque[bytes] = field(default_factory=deque)
     burst: int = 1  # The most batches in its next run. It grows, so that the first batch comes at once.
+    run_bytes: int = RUN_BYTES
     served: float = 0.0  # Worker time spent on it, for taking turns.
     cramped: bool = False  # Its share of the budget, and nothing else, last kept a run from it.
 

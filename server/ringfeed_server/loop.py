@@ -64,10 +64,10 @@ class EventLoop:
         with suppress(EOFError):  # The supervisor is gone.
             while True:
                 self._door.receive()
-                instructions = self._scheduler.decide()
-                self._carry_out(instructions)
-                # Carrying out instructions can drop a trainer, and sending can swallow ZeroMQ's signal.
-                settled = not instructions and not self._door.receive()
+                trainers = len(self._scheduler.trainers)
+                self._carry_out(self._scheduler.decide())
+                # Sending can drop a trainer, and can swallow ZeroMQ's signal that a message has come.
+                settled = len(self._scheduler.trainers) == trainers and not self._door.has_message()
                 self._reactor.run_once(self._kill_abandoned() if settled else 0)
 
     def status(self) -> dict[str, Any]:

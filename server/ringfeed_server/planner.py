@@ -6,7 +6,7 @@ from ringfeed_server.budget import Budget
 from ringfeed_server.cache import Cache
 from ringfeed_server.claims import Announce, Claims
 from ringfeed_server.ledger import Run, Trainer
-from ringfeed_server.sizing import BURST_GROWTH
+from ringfeed_server.sizing import BURST_GROWTH, LONG_RUN_BYTES
 from ringfeed_shared.plan import Plan
 from ringfeed_shared.protocol import NO_LIMIT
 
@@ -60,9 +60,7 @@ class Planner:
         family, plan, begin = trainer.family, trainer.plan, trainer.unit
         stream, cuts, cost = family.stream(plan), plan.cuts, family.cost
         too_large, next_begin = self._cache.find(family, stream, begin)
-        batches = cost.batches_per_run(cuts.size, self._budget.share(trainer.account) // (self.window + 2))
-        if trainer.join.prefetch is not None and family.recipe.lane is None:
-            batches = min(batches, max(1, trainer.join.prefetch // (self._width + 1)))
+        batches = self._batches_per_run(trainer)
         step, room = cuts.step_at(begin), self._budget.room(trainer.account)
         limit = too_large.end if too_large else next_begin or NO_LIMIT
         if trainer.until[0] == plan.epoch:
@@ -84,6 +82,16 @@ class Planner:
         self._claims.take(trainer, run)
         trainer.burst = min(trainer.burst, batches) * BURST_GROWTH
         return run
+
+    def _batches_per_run(self, trainer: Trainer) -> int:
+        share = self._budget.share(trainer.account) // (self.window + 2)
+        batches = trainer.family.cost.batches_per_run(trainer.plan.cuts.size, min(trainer.run_bytes, share))
+        if trainer.burst > batches and trainer.announced == trainer.finished:
+            longest = min(LONG_RUN_BYTES, WINDOW_BYTES // self.window)
+            trainer.run_bytes = max(trainer.run_bytes, min(2 * trainer.run_bytes, longest))
+        if trainer.join.prefetch is not None and trainer.join.recipe.lane is None:
+            return min(batches, max(1, trainer.join.prefetch // (self._width + 1)))
+        return batches
 
     def _take_turn(self, trainer: Trainer, seconds: float) -> None:
         """Fair queuing: time is charged from the present turn, so that an idle trainer saves none up."""

@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from itertools import count
 
+from ringfeed_shared.memory import HUGE_PAGE
+
 SMALLEST_SLOT_BYTES = 64 * 1024
 _LARGEST_REUSE = 4  # A free slot serves a run down to a quarter of its size.
 
 
 def slot_size(needed: int) -> int:
-    """`needed`, rounded up by at most an eighth, so that similar runs reuse each other's slots."""
-    step = max(SMALLEST_SLOT_BYTES, 1 << max(needed.bit_length() - 4, 0))
+    """`needed`, rounded up so that similar runs reuse each other's slots, and a large one is whole huge pages."""
+    step = max(
+        HUGE_PAGE if needed > 2 * HUGE_PAGE else SMALLEST_SLOT_BYTES, 1 << max(needed.bit_length() - 4, 0)
+    )
     return max(-(-needed // step), 1) * step
 
 

@@ -5,7 +5,8 @@ from ringfeed_shared.layout import ALIGNMENT, SPARE_BYTES
 from ringfeed_shared.plan import Recipe
 from ringfeed_shared.protocol import Description
 
-RUN_BYTES = 8 * 2**20  # Messages cost little beside this much copying, and a few runs still fit the L3 cache.
+RUN_BYTES = 8 * 2**20  # Enough for a trainer that its workers keep up with.
+LONG_RUN_BYTES = 40 * 2**20  # For one that waits: a run's messages cost as much CPU as copying 4 MiB.
 RUN_SECONDS = 0.025  # Short enough that a costly dataset spreads over the workers and its trainers.
 OVERRUN = 4  # A worker ends a run early once it has taken this many times as long.
 BURST_GROWTH = 4
@@ -40,7 +41,7 @@ class Cost:
 
     def batches_per_run(self, batch_units: int, slot_bytes: int) -> int:
         by_time = RUN_SECONDS / max(self.seconds(batch_units), 1e-9)
-        by_size = (min(slot_bytes, RUN_BYTES) - self._spare) / max(batch_units * self._unit_bytes(), 1)
+        by_size = (slot_bytes - self._spare) / max(batch_units * self._unit_bytes(), 1)
         return max(1, int(min(by_time, by_size)))
 
     def _unit_bytes(self) -> float:

@@ -88,7 +88,7 @@ def map_slot(mapped: dict[int, memory.Mapping], slot: int, fd: int, size: int) -
     mapping = mapped.get(slot)
     if mapping is None or mapping.size != size:
         try:
-            os.posix_fallocate(fd, 0, size)  # Now, so that a lack of memory is an error and not a SIGBUS.
+            memory.reserve(fd, size)
             mapping = mapped[slot] = memory.Mapping(fd, size, writable=True, populate=True)
         except OSError as error:
             raise MemoryBudgetError(f"Cannot reserve {format_size(size)} for a batch: {error}") from None

@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
+HUGE_PAGE = 2 * 2**20
+
 _MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
@@ -35,6 +38,39 @@ def free_pages(fd: int) -> None:
     libc.fallocate(fd, _PUNCH_HOLE, 0, os.fstat(fd).st_size)
 
 
+def reserve(fd: int, size: int) -> None:
+    """Give a memfd its pages now, so that a lack of memory is an OSError here and not a SIGBUS later.
+
+    Huge pages are ten times as quick to make, map and free. Linux 6.1 and later make them on request, from any
+    range that has one small page; elsewhere the request fails, and small pages do.
+    """
+    new_ranges = range(-(-os.fstat(fd).st_size // HUGE_PAGE) * HUGE_PAGE, size - HUGE_PAGE + 1, HUGE_PAGE)
+    if new_ranges:
+        os.ftruncate(fd, size)
+        for offset in new_ranges:
+            os.pwrite(fd, b"\0", offset)
+        Mapping(fd, size, writable=True).advise(_MADV_COLLAPSE)
+    os.posix_fallocate(fd, 0, size)
+
+
+def _mmap(address: int, size: int, protection: int, flags: int, fd: int) -> int:
+    mapped: int = libc.mmap(address, size, protection, flags, fd, 0)
+    if mapped == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot map {size:,} bytes: {os.strerror(code)}")
+    return mapped
+
+
+def _aligned_range(size: int) -> int:
+    """Claim `size` bytes of addresses that start on a huge page, as a mapping must for it to get any."""
+    size += -size % mmap.PAGESIZE
+    start = _mmap(0, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    skipped = -start % HUGE_PAGE
+    libc.munmap(start, skipped)
+    libc.munmap(start + skipped + size, HUGE_PAGE - skipped)
+    return start + skipped
+
+
 class Mapping:
     """A shared mapping of the first `size` bytes of a file, unmapped when no array uses it any more."""
 
@@ -46,15 +82,14 @@ class Mapping:
         self.size = size
         self.writable = writable
         self._only_in: int | None = None
-        self._address = self._map(fd, mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0))
+        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+        if size >= HUGE_PAGE:
+            self._address, flags = _aligned_range(size), flags | _MAP_FIXED
+        self._address = self._map(fd, flags)
 
     def _map(self, fd: int, flags: int) -> int:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if self.writable else 0)
-        address: int = libc.mmap(self._address, max(self.size, 1), protection, flags, fd, 0)
-        if address == _MAP_FAILED:
-            code = ctypes.get_errno()
-            raise OSError(code, f"Cannot map {self.size:,} bytes: {os.strerror(code)}")
-        return address
+        return _mmap(self._address, max(self.size, 1), protection, flags, fd)
 
     def advise(self, advice: int) -> None:
         libc.madvise(self._address, self.size, advice)

@@ -110,8 +110,12 @@ class Pad:
         axis, dtype = self.axis % first.ndim, first.dtype.newbyteorder("=")
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         empty = np.empty((*before, 0, *after), dtype)  # An empty list has no dtype and no shape of its own.
-        arrays = [empty if _is_empty_list(value) else field_array(value, name) for value in values]
-        for array in arrays:
+        arrays = values
+        if set(map(type, values)) != {np.ndarray}:
+            arrays = [empty if _is_empty_list(value) else field_array(value, name) for value in values]
+        # One of each kind is checked. With one axis, the shapes cannot differ in anything but the length.
+        kinds = {(array.dtype, array.ndim == 1 or array.shape): array for array in arrays}
+        for array in kinds.values():
             same_dtype = array.dtype == dtype or array.dtype.newbyteorder("=") == dtype
             shape = array.shape
             if not same_dtype or (len(shape), shape[:axis], shape[axis + 1 :]) != (first.ndim, before, after):
@@ -123,9 +127,9 @@ class Pad:
         width = -(-max(lengths) // self.multiple_of) * self.multiple_of
         padded = np.full((len(arrays), *before, width, *after), _exactly(fill, dtype, name), dtype)
         by_item = padded.swapaxes(1, axis + 1)
-        for row, (array, length) in enumerate(zip(arrays, lengths, strict=True)):
-            start = width - length if self.side == "left" else 0
-            by_item[row, start : start + length] = array.swapaxes(0, axis)
+        items = [array.swapaxes(0, axis) for array in arrays] if axis else arrays
+        for row, length in enumerate(lengths):
+            by_item[row, slice(width - length, None) if self.side == "left" else slice(length)] = items[row]
         sizes[name] = np.array(lengths, np.int64), width
         return padded
 

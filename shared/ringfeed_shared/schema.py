@@ -76,7 +76,7 @@ class Schema:
         ]
 
     def assemble(self, values: Sequence[Iterable[Any]]) -> Iterator[Any]:
-        """Zip one iterable per field into structures shaped like a sample, with no Python code per item."""
+        """Zip one iterable per field into structures shaped like a sample, at the least cost per item."""
         return _assemble(self.tree, values)
 
     def build(self, values: Sequence[Any]) -> Any:
@@ -159,12 +159,20 @@ def _assemble(node: Branch | int, values: Sequence[Iterable[Any]]) -> Iterator[A
     if isinstance(node, int):
         return iter(values[node])
     children = [_assemble(child, values) for child in node.children]
-    rows: Iterator[Any] = zip(*children, strict=False) if children else repeat(())
     if node.kind == "dict":
-        return map(dict, map(zip, repeat(node.keys), rows))
+        return map(_dict_maker(len(children))(*node.keys), *children) if children else iter(dict, None)
+    rows: Iterator[Any] = zip(*children, strict=False) if children else repeat(())
     if node.kind == "tuple":
         return rows
     return map(list if node.kind == "list" else _named_tuple(node.kind, node.keys)._make, rows)
+
+
+@cache
+def _dict_maker(size: int) -> Any:
+    """`maker(*keys)(*values)` is a dict. A literal is three times as fast as `dict(zip(keys, values))`."""
+    keys, values = ([f"{letter}{number}" for number in range(size)] for letter in "kv")
+    items = map("{}: {}".format, keys, values)
+    return eval(f"lambda {', '.join(keys)}: lambda {', '.join(values)}: {{{', '.join(items)}}}")
 
 
 @cache

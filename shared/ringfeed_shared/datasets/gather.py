@@ -13,7 +13,8 @@ from ringfeed_shared.datasets.casting import LossyCastError, caster
 from ringfeed_shared.permutation import Indices
 from ringfeed_shared.tensors import Array
 
-_BLOCK_BYTES = 192 * 1024  # A block stays in the L2 cache between its gather, its check and its cast.
+_BLOCK_BYTES = 320 * 1024  # A block stays in the L2 cache between its gather, its check and its cast.
+_PREFETCHED_ROW_BYTES = 256
 _WIDE_ROW_BYTES = 32 * 1024  # From here on, a call for each row costs less than a second copy.
 
 
@@ -57,17 +58,19 @@ def _blocks(source: Array, indices: Indices) -> Iterator[tuple[int, Array]]:
     step = _BLOCK_BYTES // width
     if width >= _WIDE_ROW_BYTES:
         yield from enumerate(source[index : index + 1] for index in indices.tolist())
-    elif source.flags.c_contiguous:
-        scratch = np.empty((min(step, len(indices)), *shape), source.dtype)
-        rows, scratch_rows = _row_bytes(source), _row_bytes(scratch)
-        for start in range(0, len(indices), step):
-            wanted = indices[start : start + step]
-            rows.take(wanted, axis=0, out=scratch_rows[: len(wanted)], mode="clip")
-            yield start, scratch[: len(wanted)]
-    else:
-        # Fancy indexing is fastest in one dimension, so a contiguous row is moved as one opaque item.
-        whole = bool(shape) and source[:1].flags.c_contiguous
-        rows = _row_bytes(source).view(f"V{width}")[:, 0] if whole else source
-        for start in range(0, len(indices), step):
-            block = rows[indices[start : start + step]]
-            yield start, block.view(source.dtype).reshape(-1, *shape) if whole else block
+        return
+    rows = _row_bytes(source) if shape and source[:1].flags.c_contiguous else None
+    scratch = np.empty((min(step, len(indices)), *shape), source.dtype) if source.flags.c_contiguous else None
+    for start in range(0, len(indices), step):
+        wanted = indices[start : start + step]
+        if rows is not None and width >= _PREFETCHED_ROW_BYTES:
+            rows[:, 0][wanted]  # A prefetch: in this tight loop, the rows' TLB misses overlap.
+        if scratch is not None:
+            block = scratch[: len(wanted)]
+            _take(source, wanted, block)
+        elif rows is not None:
+            # Fancy indexing is fastest in one dimension, so a contiguous row is moved as one opaque item.
+            block = rows.view(f"V{width}")[:, 0][wanted].view(source.dtype).reshape(-1, *shape)
+        else:
+            block = source[wanted]
+        yield start, block
