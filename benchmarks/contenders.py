@@ -127,7 +127,10 @@ def grain(workload, threads, processes=0):
 def tensorsocket(workload):
     from tensorsocket.consumer import TensorConsumer
 
-    return TensorConsumer(batch_size=workload.batch_size)
+    def epochs():  # It attaches at the first batch: a consumer that attaches and then idles is left behind.
+        yield from chain.from_iterable(repeat(TensorConsumer(batch_size=workload.batch_size)))
+
+    return epochs()
 
 
 def embedded(workload, **options):

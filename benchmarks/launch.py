@@ -7,12 +7,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from contenders import WORKERS
 
 HERE = Path(__file__).resolve().parent
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 90
 
 
 @contextmanager
@@ -96,6 +97,8 @@ def rates_together(workload, contender, trainers, stop_one=False):
             children.pop().send_signal(signal.SIGSTOP)
         for child in children:
             print(file=child.stdin, flush=True)
-        rates = [json.loads(next_line(child) or "0") for child in children]
+        rates = list(map(json.loads, takewhile(bool, map(next_line, children))))
+        if len(rates) < trainers:
+            return None
     print(f"{trainers} together | {workload} | {contender}: {rates}", file=sys.stderr)
     return sum(rates) / trainers

@@ -17,8 +17,6 @@ from ringfeed_shared.memory import libc
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_HEAP_BLOCK_BYTES = 32 * 2**20  # The most that glibc allows, and would by itself grow to.
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGHUP)
 _HANDLED = (*_FROM_THE_TERMINAL, signal.SIGTERM, signal.SIGCHLD)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
@@ -97,13 +95,6 @@ def describe_exit(status: int) -> str:
     }
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     return f"was killed by {name}{hints.get(-code, '')}"
-
-
-def keep_freed_memory() -> None:
-    """By default glibc returns a sample's buffers to the kernel, and the next sample faults them in again."""
-    with suppress(AttributeError):  # musl has no mallopt.
-        libc.mallopt(_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _HEAP_BLOCK_BYTES)
 
 
 def limit_compute_threads() -> None:

@@ -24,7 +24,6 @@ from ringfeed_server.pool import LocalPool
 from ringfeed_server.processes import (
     describe_exit,
     fork,
-    keep_freed_memory,
     limit_compute_threads,
     renew_multiprocessing_objects,
 )
@@ -33,6 +32,7 @@ from ringfeed_server.stopping import STOP_SIGNALS, stoppable
 from ringfeed_server.worker import Worker
 from ringfeed_shared.channel import Channel
 from ringfeed_shared.errors import DaemonError
+from ringfeed_shared.memory import warm_up_heap
 from ringfeed_shared.protocol import Refused
 from ringfeed_shared.source import Source
 
@@ -198,7 +198,7 @@ class Supervisor:
             with suppress(OSError):  # A worker that wakes must not take the core from a trainer in next().
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             renew_multiprocessing_objects()
-            keep_freed_memory()
+            warm_up_heap()
             Worker(self._sources).serve(theirs)
 
         pid = fork("ringfeed-worker", run_worker, dies_with_parent=True)

@@ -53,6 +53,14 @@ def reserve(fd: int, size: int) -> None:
     os.posix_fallocate(fd, 0, size)
 
 
+def warm_up_heap() -> None:
+    """Have glibc keep freed samples and batches for reuse, rather than fault in fresh pages for each.
+
+    It does so for blocks up to the size of the largest that has been freed. This one is never touched.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def _mmap(address: int, size: int, protection: int, flags: int, fd: int) -> int:
     mapped: int = libc.mmap(address, size, protection, flags, fd, 0)
     if mapped == _MAP_FAILED:

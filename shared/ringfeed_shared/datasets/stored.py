@@ -12,6 +12,7 @@ from ringfeed_shared.datasets.files import SourceFile, sampled_digest, watching
 from ringfeed_shared.datasets.gather import gather
 from ringfeed_shared.datasets.intervals import distinct, group_by_interval, interval_of
 from ringfeed_shared.datasets.joined import join
+from ringfeed_shared.datasets.paging import Pager
 from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.permutation import Indices
 from ringfeed_shared.schema import Column, Field, Schema, is_text
@@ -52,6 +53,7 @@ class StoredField:
         kinds = {rows.dtype for rows, _ in parts}
         dtype = first.dtype if len(kinds) == 1 else np.result_type(*kinds)
         self.dtype: np.dtype[Any] = dtype if dtype.kind == "T" else dtype.newbyteorder("=")
+        self._pager = Pager(sum(file.size for _, file in parts if file))
         self.row_bytes = prod(self.shape) * self.dtype.itemsize
         self._starts = np.cumsum([0, *(rows.shape[0] for rows, _ in parts)])
         arrays = [rows for rows, _ in parts if isinstance(rows, np.ndarray)]
@@ -83,11 +85,13 @@ class StoredField:
         try:
             if len(self.parts) == 1 and isinstance(source, np.ndarray):
                 with watching([file] if file else []):
+                    self._pager.request(source, rows)
                     gather(source, rows, out, shifted)
             elif self._joined:
                 numbers = interval_of(self._starts, rows)
                 places = self._joined.places(numbers, rows - self._starts[numbers])
                 with watching(self._files(distinct(numbers))):
+                    self._pager.request(self._joined.view, places)
                     gather(self._joined.view, places, out, shifted)
             else:
                 gather(*self._fetch(rows), out, shifted)
