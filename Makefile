@@ -4,10 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SECONDS ?= 600
 
-.PHONY: demo test test-core test-docker test-cluster test-versions lint soak bench clean
+.PHONY: demo test test-core test-docker test-cluster test-install test-versions lint soak bench clean
 .PRECIOUS: $(VENV)/.with-%
 
-demo: $(VENV)/.with-metrics
+demo: $(VENV)/.installed
 	$(BIN)/ringfeed demo
 
 test: $(VENV)/.with-test
@@ -21,6 +21,13 @@ test-docker: $(VENV)/.with-test-core
 
 test-cluster: $(VENV)/.with-test $(VENV)/.with-ray
 	$(BIN)/pytest -rs tests/cluster $(ARGS)
+
+# A wheel, and an install from git, each run the demo outside the checkout.
+test-install:
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; cd "$$work"; \
+	$(PYTHON) -m venv wheel; wheel/bin/pip wheel --quiet --no-deps "$(CURDIR)"; \
+	wheel/bin/pip install --quiet ringfeed-*.whl; wheel/bin/ringfeed demo; \
+	$(PYTHON) -m venv git; git/bin/pip install --quiet "git+file://$(CURDIR)"; git/bin/ringfeed demo
 
 # The core tests on newer Pythons, and on the oldest Python with the oldest dependencies that we declare.
 test-versions:
@@ -44,6 +51,10 @@ clean:
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]' $(PINS)

@@ -10,7 +10,9 @@ from workloads import WORKLOADS
 
 HeartBeater.handle_heart_failure = lambda *_: None  # On busy cores it evicts live consumers, and stalls.
 # Its CPU path sends every batch of a group with each of them, so the group is as small as works.
-producer = TensorProducer(torch_style(WORKLOADS[sys.argv[1]](), WORKERS), rubber_band_pct=0.2, producer_batch_size=2)
+producer = TensorProducer(
+    torch_style(WORKLOADS[sys.argv[1]](), WORKERS), rubber_band_pct=0.2, producer_batch_size=2
+)
 while True:
     for _ in producer:
         pass

@@ -72,7 +72,7 @@ class Sentences(Numbers):
 
 
 class Recorded(Numbers):
-    """Appends a byte to a file for each read, in any process. Each may take a while, as a decode does."""
+    """Appends to a file, for each read in any process, a number that only that sample of that epoch draws."""
 
     def __init__(self, length=1000, width=4, path=None, seconds=0.0):
         super().__init__(length, width)
@@ -81,13 +81,13 @@ class Recorded(Numbers):
 
     def __getitem__(self, index):
         with self.path.open("ab") as file:
-            file.write(b".")
+            file.write(np.float64(ringfeed.rng().random()).tobytes())
         if self.seconds:
             time.sleep(self.seconds)
         return super().__getitem__(index)
 
     def reads(self):
-        return self.path.stat().st_size
+        return self.path.stat().st_size // 8
 
 
 class Broken(Numbers):

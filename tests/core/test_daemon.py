@@ -2,10 +2,10 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice
 
+import numpy as np
 import psutil
 import pytest
 
@@ -37,13 +37,19 @@ def record(tmp_path):
 
 
 def test_trainers_with_different_batch_sizes_cost_the_work_of_one(serve, record):
+    script = """
+        import sys, ringfeed, samples
+        loader = ringfeed.connect("data", int(sys.argv[2]), address=sys.argv[1], shuffle=True, seed=0)
+        print(samples.ids(loader), flush=True)
+        sys.stdin.read()
+    """
     daemon = serve("data=samples:costly", env={"SAMPLES_RECORD": str(record.path)})
-    loaders = [daemon.connect("data", size, prefetch=2, **SHUFFLED) for size in (32, 64, 128, 256)]
-    with ThreadPoolExecutor(4) as pool:
-        epochs = list(pool.map(lambda loader: ids(islice(loader, 512 // loader.batch_size)), loaders))
-    assert epochs == [ids(reference(samples.Numbers(768)))[:512]] * 4
-    assert record.reads() <= 1 + 768 + 256  # The schema, and what the largest batches have prefetched.
-    assert sum(loader.stats()["shared_share"] for loader in loaders) >= 3
+    with ExitStack() as stack:
+        trainers = [stack.enter_context(start_python(script, daemon.address, 2**n)) for n in (5, 6, 7, 8)]
+        epochs = {trainer.stdout.readline() for trainer in trainers}
+    assert epochs == {f"{ids(reference(samples.Numbers(768)))}\n"}
+    made = np.fromfile(record.path)
+    assert 768 < len(made) <= 1.15 * len(set(made))
 
 
 def test_a_late_joiner_gets_its_whole_epoch_from_the_runs_already_made(serve, record):
