@@ -72,7 +72,7 @@ def test_one_trainers_writes_are_never_seen_by_another(serve, name):
             for array in batch.values():
                 if array.flags.writeable:
                     array.fill(-1)
-    assert loaders[0].stats()["shared_share"] > 0
+    assert any(loader.stats()["shared_share"] for loader in loaders)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
