@@ -6,13 +6,13 @@ from functools import partial
 from typing import NamedTuple
 
 from ringfeed_server.jobs import Fill, Filled, Job, Reply
-from ringfeed_server.processes import keep_freed_memory, limit_compute_threads
+from ringfeed_server.processes import limit_compute_threads
 from ringfeed_server.raypool.cargo import Cargo
 from ringfeed_server.raypool.isolation import Crash, isolated
 from ringfeed_server.worker import Worker, map_slot
 from ringfeed_shared.errors import Error
 from ringfeed_shared.layout import HEADER
-from ringfeed_shared.memory import Bytes, Mapping, create_memfd
+from ringfeed_shared.memory import Bytes, Mapping, create_memfd, warm_up_heap
 from ringfeed_shared.protocol import Refused
 
 _TABLES = 8  # Kept, so that a table crosses the network once and not with every job.
@@ -34,7 +34,7 @@ class Actor:
         return f"pid {os.getpid()} on {socket.gethostname()}"
 
     def open(self, cargo: Cargo) -> Refused | None:
-        keep_freed_memory()
+        warm_up_heap()
         limit_compute_threads()  # For the libraries that the datasets import, which read the environment.
         try:
             self._worker = Worker(cargo.unpack(socket.gethostname()))
