@@ -14,7 +14,7 @@ def code_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", filter(code_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, serve):
     code, env = code_in(page), environment()
     if 'connect("maze"' in code:
