@@ -131,7 +131,7 @@ def sharing():
             trainers,
             count(ours),
             count(theirs),
-            count(socket) if socket else "-",
+            "-" if socket is None else count(socket),
             times(ours, better),
         )
 

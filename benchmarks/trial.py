@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from contenders import CONTENDERS
+from ringfeed_shared.memory import warm_up_heap
 from workloads import WORKLOADS
 
 SECONDS = float(os.environ.get("RINGFEED_BENCH_SECONDS", 2))
@@ -128,4 +129,5 @@ def private_memory(workload, build):
 
 if __name__ == "__main__":
     measure, workload, contender = sys.argv[1:]
+    warm_up_heap()  # ringfeed does this for itself. Without it, a peer's rate can halve on page faults.
     print(json.dumps(globals()[measure](WORKLOADS[workload](), CONTENDERS[contender])), flush=True)
