@@ -60,11 +60,6 @@ class Channel:
             except BlockingIOError:
                 return None
 
-    @property
-    def has_buffered(self) -> bool:
-        """Whether bytes were read ahead, which polling the socket does not show."""
-        return bool(self._buffer)
-
     def _read(self, wait: bool) -> None:
         try:
             data, ancillary, flags, _ = self.stream.recvmsg(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ringfeed_shared.collation import Stacked, sample_writer, stack, write_samples
+from ringfeed_shared.datasets.adapt import schema_of
 from ringfeed_shared.datasets.base import Dataset
 from ringfeed_shared.errors import DatasetChangedError, DatasetError, SampleError, WorkerCrashedError
 from ringfeed_shared.failure import blame, name_batch
@@ -47,7 +48,7 @@ class Maker(Protocol):
 
 
 def gathers(dataset: Any) -> bool:
-    return isinstance(dataset, Dataset) and dataset.schema is not None
+    return schema_of(dataset) is not None
 
 
 class DatasetMaker:
