@@ -4,9 +4,10 @@ from typing import Any, Unpack
 
 from ringfeed import _ranks
 from ringfeed._loader import Loader
-from ringfeed._options import CommonOptions, Options, flag, integer, seconds
+from ringfeed._options import CommonOptions, Options
 from ringfeed._supply import DaemonEndpoint, DaemonSupply, EmbeddedSupply, LocalSupply, Supply
 from ringfeed_shared.address import Address, resolve_address
+from ringfeed_shared.arguments import flag, integer, seconds
 from ringfeed_shared.limits import usable_cores
 from ringfeed_shared.maker import Collate
 from ringfeed_shared.padding import Pad

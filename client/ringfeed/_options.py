@@ -1,8 +1,5 @@
 """The options that every loader takes, checked once."""
 
-import math
-import numbers
-import operator
 import sys
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -10,6 +7,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from ringfeed._ranks import Shard
+from ringfeed_shared.arguments import flag, integer, seconds
 from ringfeed_shared.plan import Tail
 
 
@@ -67,9 +65,8 @@ class Options:
         self.max_skips = None if self.max_skips is None else integer("max_skips", self.max_skips, 0)
         self.timeout = None if self.timeout is None else seconds("timeout", self.timeout)
         self.shard = _shard(self.shard)
-        self.shuffle |= (
-            self.weights is not None
-        )  # In index order, a weighted epoch would come class by class.
+        if self.weights is not None:
+            self.shuffle = True  # In index order, a weighted epoch would come class by class.
         if self.on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {self.on_error!r}.')
         if self.drop_last and self.pad_ranks:
@@ -96,31 +93,6 @@ class Options:
         if torch := sys.modules.get("torch"):
             return int(torch.randint(2**53, (), device="cpu"))
         return int(np.random.randint(2**53, dtype=np.int64))
-
-
-def integer(name: str, value: Any, least: int, limit: int = 2**60) -> int:
-    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    number = operator.index(value)
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}.")
-    if number >= limit:
-        raise ValueError(f"{name} must be less than {limit:,}, not {number:,}.")
-    return number
-
-
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False, None):
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
-def seconds(name: str, value: Any, *, may_be_zero: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
-    if math.isnan(value) or value < 0 or (value == 0 and not may_be_zero):
-        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}.")
-    return min(float(value), 1e9)
 
 
 def _shard(shard: Any) -> Shard:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ringfeed_shared.arguments import integer
 from ringfeed_shared.datasets.adapt import adapt, needs_batches, read_batch
 from ringfeed_shared.datasets.intervals import group_by_interval
 from ringfeed_shared.datasets.mixing import Mixture
@@ -134,15 +135,13 @@ class Mix(_Selection):
         self.varies_by_epoch = True
         self.weights = tuple(map(float, weights))
         self._sizes = [len(part) for part in self.parts]
-        self._length = sum(self._sizes) if length is None else operator.index(length)
+        self._length = sum(self._sizes) if length is None else integer("length", length, 1)
         if len(self.weights) != len(self.parts):
             raise ValueError(f"Mix has {len(self.parts)} datasets but {len(self.weights)} weights.")
         if not all(0 <= weight < math.inf for weight in self.weights) or not any(self.weights):
             raise ValueError(f"Weights must be finite, not negative and not all zero: got {self.weights}.")
         if any(weight and not size for weight, size in zip(self.weights, self._sizes, strict=True)):
             raise ValueError(f"An empty dataset needs the weight 0: the datasets' sizes are {self._sizes}.")
-        if self._length < 1:
-            raise ValueError(f"length must be at least 1, not {length}.")
         totals = [Fraction(0), *accumulate(map(Fraction, self.weights))]
         self._exact_starts = [total * self._length / totals[-1] for total in totals]
         self._latest: Mixture | None = None

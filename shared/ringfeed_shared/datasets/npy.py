@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ringfeed_shared.arguments import optional_names
 from ringfeed_shared.datasets.base import is_within
 from ringfeed_shared.datasets.casting import DTypes
 from ringfeed_shared.datasets.files import FileDataset, Paths, SourceFile, absolute, folder_files, list_files
@@ -43,8 +44,7 @@ class NpyDataset(StoredDataset, FileDataset):
     def __init__(
         self, path: Paths | Mapping[str, Paths], dtype: DTypes = None, *, fields: Sequence[str] | None = None
     ) -> None:
-        if fields is not None and (isinstance(fields, str) or not len(fields)):
-            raise ValueError(f"fields must be a list of one or more names, not {fields!r}.")
+        fields = optional_names("fields", fields)
         files: list[str] | dict[str, list[str]]
         if isinstance(path, Mapping):
             if not path:

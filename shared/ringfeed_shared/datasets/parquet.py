@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ringfeed_shared.arguments import optional_names
 from ringfeed_shared.datasets.arrow import ColumnBuilder, NullFound, plain_type
 from ringfeed_shared.datasets.base import is_within
 from ringfeed_shared.datasets.columns import Lists, Numbers, TableColumn, holds_text
@@ -59,11 +60,9 @@ class ParquetDataset(FileDataset):
         fill_null: Any = None,
         scratch: str | os.PathLike[str] | None = None,
     ) -> None:
-        if columns is not None and (isinstance(columns, str) or not len(columns)):
-            raise ValueError(f"columns must be a list of one or more names, not {columns!r}.")
+        chosen = optional_names("columns", columns)
         self._files = [SourceFile(file) for file in _parquet_files(path)]
         self._scratch = None if scratch is None else absolute(scratch)
-        chosen = None if columns is None else list(columns)
         paths = [file.path for file in self._files]
         super().__init__(path=paths, columns=chosen, fill_null=fill_null, scratch=self._scratch)
         kinds = self._survey(chosen)

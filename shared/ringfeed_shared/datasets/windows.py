@@ -1,13 +1,12 @@
 """Next-token samples: windows over flat arrays of tokens."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
 
+from ringfeed_shared.arguments import integer
 from ringfeed_shared.datasets.base import Dataset
 from ringfeed_shared.datasets.casting import number_type
 from ringfeed_shared.datasets.files import SourceFile, sampled_digest
@@ -20,20 +19,12 @@ from ringfeed_shared.seeding import epoch_key
 from ringfeed_shared.tensors import Array
 
 
-def _positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
-    return operator.index(value)
-
-
 class WindowDataset(Dataset):
     """A sample is a dict of `inputs`, a window of tokens, and `targets`, the same window one token on."""
 
     def _configure(self, seq_len: int, stride: int | None, random_offset: bool, out_dtype: DTypeLike) -> None:
-        self.seq_len = _positive("seq_len", seq_len)
-        self.stride = self.seq_len if stride is None else _positive("stride", stride)
+        self.seq_len = integer("seq_len", seq_len, 1)
+        self.stride = self.seq_len if stride is None else integer("stride", stride, 1, 2**63)
         self.varies_by_epoch = bool(random_offset)
         dtype = number_type(out_dtype).newbyteorder("=")
         self.schema = Schema.of_fields(Field(name, (self.seq_len,), dtype) for name in ("inputs", "targets"))
