@@ -5,41 +5,35 @@ once for every row in it. The columns are decoded once instead, on the calling t
 the workers share. The workers never call pyarrow, so its thread pools are never used across a fork.
 """
 
-import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ringfeed_shared.arguments import optional_names
-from ringfeed_shared.datasets.arrow import ColumnBuilder, NullFound, plain_type
-from ringfeed_shared.datasets.base import is_within
+from ringfeed_shared.datasets.arrow import ColumnBuilder, NullFound
 from ringfeed_shared.datasets.columns import Lists, Numbers, TableColumn, holds_text
 from ringfeed_shared.datasets.files import (
     FileDataset,
+    PathLike,
     Paths,
     SourceFile,
     absolute,
-    list_files,
     reading,
     sampled_digest,
 )
 from ringfeed_shared.datasets.gather import gather
 from ringfeed_shared.datasets.intervals import distinct, interval_of
+from ringfeed_shared.datasets.parquetfile import column_types, open_parquet, parquet_files, read_tables
 from ringfeed_shared.errors import DatasetError
-from ringfeed_shared.extras import require
 from ringfeed_shared.limits import memory_to_spare
 from ringfeed_shared.permutation import Indices
 from ringfeed_shared.schema import Column, Field, Schema
 
-SUFFIXES = (".parquet", ".parq", ".pq")
 _COLUMNS_AT_ONCE = 64  # Each holds a few descriptors while it is decoded.
-_BATCH_BYTES = 16 * 2**20  # Roughly what is decoded at a time,
-_BATCH_ROWS = 2**16  # but repeated values take far more room than the file says.
 
 
 class ParquetDataset(FileDataset):
@@ -58,10 +52,10 @@ class ParquetDataset(FileDataset):
         columns: Sequence[str] | None = None,
         *,
         fill_null: Any = None,
-        scratch: str | os.PathLike[str] | None = None,
+        scratch: PathLike | None = None,
     ) -> None:
         chosen = optional_names("columns", columns)
-        self._files = [SourceFile(file) for file in _parquet_files(path)]
+        self._files = [SourceFile(file) for file in parquet_files(path)]
         self._scratch = None if scratch is None else absolute(scratch)
         paths = [file.path for file in self._files]
         super().__init__(path=paths, columns=chosen, fill_null=fill_null, scratch=self._scratch)
@@ -83,9 +77,9 @@ class ParquetDataset(FileDataset):
         """Count the rows, and give the type of each column."""
         counts, kinds = [], None
         for file in self._files:
-            with _opened(file) as parquet:
+            with open_parquet(file) as parquet:
                 counts.append(parquet.metadata.num_rows)
-                own = _column_types(parquet.schema_arrow, chosen, file.path)
+                own = column_types(parquet.schema_arrow, chosen, file.path)
             kinds = kinds or own
             if differing := [name for name in kinds | own if kinds.get(name) != own.get(name)]:
                 name = differing[0]
@@ -103,7 +97,7 @@ class ParquetDataset(FileDataset):
             }
             for file in self._files:
                 row = 0
-                for table in _tables(file, list(kinds)):
+                for table in read_tables(file, list(kinds)):
                     if not self._scratch and memory_to_spare() < table.nbytes:
                         raise DatasetError(
                             f"Memory ran short while decoding {file.path}. Read fewer columns=, or pass "
@@ -160,73 +154,6 @@ class ParquetDataset(FileDataset):
                 yield from _flat(column.take(indices))
 
         return sampled_digest(len(self), 0, read, "parquet", self.columns)
-
-
-def _parquet_files(path: Paths) -> list[str]:
-    files = list_files(path, SUFFIXES, recursive=True)
-    if isinstance(path, str | os.PathLike) and os.path.isdir(root := absolute(path)):
-        # Spark keeps logs and unfinished output under names such as `_temporary`.
-        files = [
-            f for f in files if not any(part.startswith("_") for part in Path(f).relative_to(root).parts)
-        ]
-        if not files:
-            raise DatasetError(f"The folder {root} has no Parquet files, other than under names with a '_'.")
-    return files
-
-
-@contextmanager
-def _opened(file: SourceFile) -> Iterator[Any]:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
-    with file.open() as stream:
-        try:
-            yield parquet.ParquetFile(
-                stream, pre_buffer=False, buffer_size=2**18, page_checksum_verification=True
-            )
-        except (arrow.ArrowException, OSError) as error:
-            raise DatasetError(f"Cannot read {file.path} as Parquet: {error}") from None
-
-
-def _flattened(table: Any) -> Any:
-    while any(require("pyarrow", "parquet").types.is_struct(kind) for kind in table.schema.types):
-        table = table.flatten()
-    return table
-
-
-def _column_types(schema: Any, chosen: list[str] | None, path: str) -> dict[str, Any]:
-    flat = _flattened(require("pyarrow", "parquet").Table.from_batches([], schema)).schema
-    if chosen is None:
-        names = [name for name in flat.names if not name.startswith("__index_level_")]  # Added by pandas.
-    else:
-        names = []
-        for column in chosen:
-            found = [column] if column in flat.names else [n for n in flat.names if is_within(n, column)]
-            if not found:
-                raise DatasetError(f"{path} has no column {column!r}. It has {flat.names}.")
-            names += found
-    if not names:
-        raise DatasetError(f"{path} has no columns.")
-    kinds = {}
-    for name in names:
-        if len(flat.get_all_field_indices(name)) > 1:
-            raise DatasetError(f"{path} has several columns named {name!r}.")
-        try:
-            kinds[name] = plain_type(flat.field(name).type)
-        except TypeError:
-            raise DatasetError(
-                f"Column {name!r} of {path} is {flat.field(name).type}, but only numbers, times, strings, "
-                "bytes and lists of these can be read. Leave it out with columns=."
-            ) from None
-    return kinds
-
-
-def _tables(file: SourceFile, names: list[str]) -> Iterator[Any]:
-    """The columns `names` of a file, a few megabytes at a time."""
-    with _opened(file) as parquet:
-        for group in range(parquet.num_row_groups):
-            facts = parquet.metadata.row_group(group)
-            rows = min(max(_BATCH_BYTES * facts.num_rows // max(facts.total_byte_size, 1), 1), _BATCH_ROWS)
-            for batch in parquet.iter_batches(rows, [group], names, use_threads=False):
-                yield _flattened(require("pyarrow", "parquet").Table.from_batches([batch]))
 
 
 def _append(builder: ColumnBuilder, array: Any, kind: Any, name: str, path: str, first_row: int) -> None:

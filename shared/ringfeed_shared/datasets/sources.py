@@ -3,19 +3,20 @@
 import os
 from typing import Any
 
-from ringfeed_shared.datasets import images, npy, parquet
+from ringfeed_shared.datasets import images, npy, parquetfile
 from ringfeed_shared.datasets.base import Dataset
 from ringfeed_shared.datasets.corpus import TEXT_SUFFIXES
 from ringfeed_shared.datasets.files import PathLike, SourceFile, absolute, list_files
 from ringfeed_shared.datasets.npyfile import load_npy
+from ringfeed_shared.datasets.parquet import ParquetDataset
 from ringfeed_shared.datasets.puzzles import PuzzleDataset, puzzle_sets, puzzle_splits
 from ringfeed_shared.datasets.text import TextDataset
 from ringfeed_shared.datasets.tokens import TokenDataset, described_tokens, is_megatron_prefix, token_files
 from ringfeed_shared.errors import DatasetError
 
-# In order of precedence: a folder of arrays or images often has a text file beside them.
 _TOKEN_SUFFIXES = (".bin", ".idx")
-_KINDS = (_TOKEN_SUFFIXES, npy.SUFFIXES, parquet.SUFFIXES, images.SUFFIXES, TEXT_SUFFIXES)
+# In order of precedence: a folder of arrays or images often has a text file beside them.
+_KINDS = (_TOKEN_SUFFIXES, npy.SUFFIXES, parquetfile.SUFFIXES, images.SUFFIXES, TEXT_SUFFIXES)
 
 
 def open_source(
@@ -35,13 +36,13 @@ def open_source(
     if kind is None:
         known = " ".join(kind[0] for kind in _KINDS)
         raise DatasetError(f"Cannot tell what {path} holds. The known endings include {known}.")
-    if dtype is not None and kind in (parquet.SUFFIXES, images.SUFFIXES):
+    if dtype is not None and kind in (parquetfile.SUFFIXES, images.SUFFIXES):
         raise DatasetError(
             f"dtype does not apply to {path}: images and tables keep their types. Cast them in a Map, "
             "or give the other sources their dtype in a --config file."
         )
-    if kind is parquet.SUFFIXES:
-        return parquet.ParquetDataset(path)
+    if kind is parquetfile.SUFFIXES:
+        return ParquetDataset(path)
     if kind is images.SUFFIXES:
         if size is None:
             raise DatasetError(f"{path} holds images: give their size with --size.")
