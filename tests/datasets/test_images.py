@@ -51,6 +51,7 @@ def test_folders_are_classes_and_stray_files_are_passed_over(pets):
     assert batch["label"].tolist() == images.labels.tolist() == [0, 2, 2]
     assert np.array_equal(batch["image"][2], images[-1]["image"]) and images[0]["image"].flags.writeable
     assert ImageFolder(pets, classes=["dog", "cat"]).labels.tolist() == [1, 0, 0]
+    assert ImageFolder(pets, classes=np.array(["dog", "cat"])).labels.tolist() == [1, 0, 0]
     assert ImageFolder(pets / "cat").classes == ["cat"]
     assert Subset(images, [0]).frozen and not Map(images, dict).frozen
 

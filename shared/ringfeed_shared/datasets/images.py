@@ -53,7 +53,8 @@ class ImageFolder(FileDataset):
             raise ValueError("crop=True needs a size.")
         if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
             raise ValueError(f"classes must be a list of different names, not {classes!r}.")
-        super().__init__(path=self.path, size=self.size, crop=crop, classes=classes and list(classes))
+        classes = None if classes is None else list(classes)
+        super().__init__(path=self.path, size=self.size, crop=crop, classes=classes)
         pillow()  # Before the workers fork, so that each need not load it.
         self._list(classes)
         self.metadata = {"classes": list(self.classes)}
