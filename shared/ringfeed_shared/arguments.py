@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+LONGEST_WAIT_SECONDS = 1e9  # As good as for ever. Much more overflows the system's timers.
+
 
 def integer(name: str, value: Any, least: int, limit: int = 2**60) -> int:
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
@@ -31,7 +33,7 @@ def seconds(name: str, value: Any, *, may_be_zero: bool = False) -> float:
         raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
     if math.isnan(value) or value < 0 or (value == 0 and not may_be_zero):
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}.")
-    return min(float(value), 1e9)
+    return min(float(value), LONGEST_WAIT_SECONDS)
 
 
 def optional_names(name: str, value: Sequence[str] | None) -> list[str] | None:

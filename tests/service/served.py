@@ -59,6 +59,11 @@ class Crashing(Costly):
         os.kill(os.getpid(), signal.SIGSEGV)
 
 
+class Exiting(Costly):
+    def __getitem__(self, index):
+        sys.exit(0)
+
+
 class Stuck(Costly):
     def __getitem__(self, index):
         if index == 5:

@@ -74,6 +74,7 @@ def test_serve_takes_a_saved_vocabulary_and_a_dtype(serve, data):
         ("inspect os:sep", "must be a function or a class"),
         ("bench arrays --batch-size 0", "--batch-size: '0' is not a whole number"),
         ("status", "No daemon answers at"),
+        ("status --timeout soon", "--timeout: 'soon' is not a positive number of seconds"),
         ("start", "invalid choice: 'start'"),
     ],
 )
@@ -87,6 +88,7 @@ def test_a_fault_in_the_users_code_gets_one_line_unless_debugging(tmp_path):
     assert re.search(r"Dataset 'raising': KeyError: 'no such split' \(.*served\.py, line \d+\)$", line)
     assert "the disk is gone" in complaint("serve", "served:Unreadable", *address)
     assert "SIGSEGV" in complaint("inspect", "served:Crashing")
+    assert "exited with code 0" in complaint("inspect", "served:Exiting")
     assert "in raising" in ringfeed_command("serve", "served:raising", "--log-level=debug", *address).stderr
 
 
@@ -145,6 +147,12 @@ def test_bench_measures_each_worker_count():
 
 def test_bench_recommends_the_fewest_workers_that_are_nearly_the_fastest():
     assert recommend({1: 50, 2: 95, 4: 100, 8: 80}) == 2
+
+
+def test_status_takes_a_timeout_of_any_length(serve):
+    daemon = serve("served:numbers", cwd=HERE)
+    daemon.status()
+    assert "numbers" in output("status", "--address", daemon.address, "--timeout=1e30")
 
 
 def test_version():

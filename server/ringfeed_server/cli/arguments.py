@@ -1,12 +1,11 @@
 """The command line's grammar."""
 
 import argparse
-import math
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ringfeed_server.config.options import OPTIONS, flag_of, integer_from
+from ringfeed_server.config.options import OPTIONS, flag_of, integer_from, parse_seconds
 from ringfeed_server.terminal import plain
 
 _SOURCE = "a file, a folder or a glob of data, or module:callable"
@@ -38,12 +37,6 @@ def _explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return parse_argument
 
 
-def _seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(f"{text!r} is not a positive number of seconds")
-    return float(text)
-
-
 def _image_size(text: str) -> int | list[int]:
     return [_positive(side) for side in text.split("x")] if "x" in text else _positive(text)
 
@@ -65,7 +58,7 @@ def _add_source_options(parser: argparse.ArgumentParser) -> None:
 def _add_seconds(parser: argparse.ArgumentParser, flag: str, default: float, meaning: str) -> None:
     parser.add_argument(
         flag,
-        type=_explained(_seconds),
+        type=_explained(parse_seconds),
         default=default,
         metavar="S",
         help=f"{meaning} (default: {default:g})",

@@ -92,7 +92,7 @@ def describe_in_child(name: str, source: DatasetSource) -> Description:
             os.write(result.fileno(), CODEC.encode(description))
 
         _, status = os.waitpid(fork("ringfeed-trial", attempt, dies_with_parent=True), 0)
-        if status:
+        if status or not os.fstat(result.fileno()).st_size:
             raise DatasetError(f"The process that read a sample {describe_exit(status)}.")
         result.seek(0)
         description: Description = CODEC.decode(result.read())

@@ -1,13 +1,16 @@
 """The daemon's options. Each is a flag, a `RINGFEED_*` variable and a key of the file, in that precedence."""
 
 import grp
+import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ringfeed_server.config.checks import INTEGER, STRING, ConfigError, Kind, suggestion
+from ringfeed_shared.arguments import LONGEST_WAIT_SECONDS
 from ringfeed_shared.limits import parse_size
 from ringfeed_shared.protocol import MAX_WORKERS
 
@@ -34,6 +37,13 @@ def integer_from(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def parse_seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return min(float(text), LONGEST_WAIT_SECONDS)
+    raise ValueError(f"{text!r} is not a positive number of seconds.")
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
