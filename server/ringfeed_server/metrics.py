@@ -50,9 +50,8 @@ class _Collector:
 
     def collect(self) -> Iterator[Any]:
         status = fetch_status(self._address, _TIMEOUT_SECONDS)
-        yield self._core.GaugeMetricFamily(
-            "ringfeed_trainers", "Trainers attached.", value=len(status["trainers"])
-        )
+        counter, gauge = self._core.CounterMetricFamily, self._core.GaugeMetricFamily
+        yield gauge("ringfeed_trainers", "Trainers attached.", value=len(status["trainers"]))
         for metrics, rows, labels in (
             (_WORKERS, [status["workers"]], {}),
             (_RING, [status["ring"]], {}),
@@ -60,11 +59,7 @@ class _Collector:
             (_TRAINERS, status["trainers"], _TRAINER_LABELS),
         ):
             for name, (key, meaning) in metrics.items():
-                kind = (
-                    self._core.CounterMetricFamily
-                    if name.endswith("_total")
-                    else self._core.GaugeMetricFamily
-                )
+                kind = counter if name.endswith("_total") else gauge
                 family = kind(f"ringfeed_{name}", meaning, labels=list(labels))
                 for row in rows:
                     if row[key] is not None:

@@ -35,21 +35,16 @@ def run(arguments: Namespace) -> None:
             raise DatasetError(f"{arguments.source} has no samples.")
         # Only whole batches are timed, so that batches can be counted as samples.
         batch_size = min(arguments.batch_size, len(source.dataset))
-        ours = {
-            count: _ringfeed_rate(
-                source, Settings(count, fitted_memory(memory)), batch_size, arguments.seconds
-            )
-            for count in counts
-        }
+        budget = fitted_memory(memory)
+        ours = {n: _ringfeed_rate(source, Settings(n, budget), batch_size, arguments.seconds) for n in counts}
         theirs, torch_problem = {}, None
         try:
             # Last, since nothing should fork once torch has started its threads.
             for count in [0, *counts] if find_spec("torch") and not arguments.no_torch else []:
                 theirs[count] = _torch_rate(source, count, batch_size, arguments.seconds)
         except Exception as error:
-            torch_problem = (
-                format_exception_only(error)[0].strip().splitlines()[-1]
-            )  # Past a worker's traceback.
+            # The last line, since a worker's traceback comes before it.
+            torch_problem = format_exception_only(error)[0].strip().splitlines()[-1]
     result = {
         "batch_size": batch_size,
         "cores": cores,

@@ -27,9 +27,8 @@ log = logging.getLogger("ringfeed")
 def run(arguments: Namespace) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, exit_at_once)
-    hangups: list[
-        int
-    ] = []  # The file may have changed since it was read, so these are answered once serving.
+    # The file may have changed since it was read, so these are answered once serving.
+    hangups: list[int] = []
     signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
 
     flags = vars(arguments)

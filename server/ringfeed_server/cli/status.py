@@ -20,6 +20,7 @@ from ringfeed_shared.limits import format_size
 
 # The alternate screen, with no cursor and no wrapping of long lines.
 _ENTER_SCREEN, _LEAVE_SCREEN = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
+_TO_TOP, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[2K", "\x1b[J"
 _NAME_CHARACTERS = 24
 
 
@@ -30,7 +31,7 @@ def run(arguments: Namespace) -> None:
 
     def frame() -> list[str]:
         status = fetch_status(address, arguments.timeout)
-        return [json.dumps(status)] if arguments.json else render(status, address)
+        return [json.dumps(status)] if arguments.json else _render(status, address)
 
     if not arguments.watch:
         print(*frame(), sep="\n")
@@ -45,15 +46,7 @@ def run(arguments: Namespace) -> None:
                 except DaemonError as error:  # It may be restarting.
                     lines = [json.dumps({"error": str(error)}) if arguments.json else plain(str(error))]
                 if on_screen:
-                    shown = lines[: shutil.get_terminal_size().lines - 1]
-                    print(
-                        "\x1b[H",
-                        *(f"\x1b[2K{line}\n" for line in shown),
-                        "\x1b[J",
-                        sep="",
-                        end="",
-                        flush=True,
-                    )
+                    _redraw(lines)
                 else:
                     print(*lines, sep="\n", end="\n" if arguments.json else "\n\n")
                 time.sleep(arguments.interval)
@@ -61,7 +54,12 @@ def run(arguments: Namespace) -> None:
         print(_LEAVE_SCREEN * on_screen, end="", flush=True)
 
 
-def render(status: dict[str, Any], address: Path) -> list[str]:
+def _redraw(lines: list[str]) -> None:
+    shown = "".join(f"{_CLEAR_LINE}{line}\n" for line in lines[: shutil.get_terminal_size().lines - 1])
+    print(f"{_TO_TOP}{shown}{_CLEAR_BELOW}", end="", flush=True)
+
+
+def _render(status: dict[str, Any], address: Path) -> list[str]:
     workers, ring, trainers = status["workers"], status["ring"], status["trainers"]
     deaths = f", {workers['deaths']:,} died at work" if workers["deaths"] else ""
     memory = f"{format_size(ring['used'])} of {format_size(ring['budget'])}"

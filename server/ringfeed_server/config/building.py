@@ -62,10 +62,8 @@ class Builder:
         parts = [self._dataset(part) for part in spec.parts]
         match spec.type:
             case "factory":
-                factory, arguments = (
-                    _import(spec.options["factory"], spec.folder),
-                    spec.options.get("args", []),
-                )
+                factory = _import(spec.options["factory"], spec.folder)
+                arguments = spec.options.get("args", [])
                 dataset = factory(**arguments) if isinstance(arguments, dict) else factory(*arguments)
             case "concat":
                 dataset = Concat(parts)

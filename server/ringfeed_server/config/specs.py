@@ -55,12 +55,7 @@ TYPES: dict[str, dict[str, Kind]] = {
     "puzzles": {"path": STRING, "dtype": _DTYPES, "set": STRING, "by": STRING, "ignore_index": INTEGER},
     "text": {**_WINDOWS, "vocab": STRING, "encoding": STRING},
     "tokens": {**_WINDOWS, "dtype": STRING},
-    "images": {
-        "path": STRING,
-        "size": _SIZE,
-        "crop": BOOLEAN,
-        "classes": STRINGS,
-    },
+    "images": {"path": STRING, "size": _SIZE, "crop": BOOLEAN, "classes": STRINGS},
     "parquet": {"path": _PATHS, "columns": STRINGS, "fill_null": ANYTHING, "scratch": STRING},
     "concat": {"parts": _PARTS},
     "mix": {"parts": _PARTS, "weights": _NUMBERS, "length": INTEGER},

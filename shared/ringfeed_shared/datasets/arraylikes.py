@@ -61,12 +61,9 @@ def _open_memmap(array: Array) -> Opened | None:
     root: Any = array
     while root is not None and not isinstance(getattr(root, "base", None), mmap.mmap):
         root = getattr(root, "base", None)
-    if (
-        not isinstance(root, np.memmap)
-        or root.mode != "r"
-        or not root.filename
-        or not os.path.isfile(root.filename)
-    ):
+    if not isinstance(root, np.memmap) or root.mode != "r":
+        return None
+    if not root.filename or not os.path.isfile(root.filename):
         return None
     file = SourceFile(root.filename)
     if file.size < root.offset + root.nbytes:

@@ -8,11 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ringfeed_shared.datasets.files import (
-    SourceFile,
-    sampled_digest,
-    watching,
-)
+from ringfeed_shared.datasets.files import SourceFile, sampled_digest, watching
 from ringfeed_shared.datasets.intervals import interval_of
 from ringfeed_shared.datasets.npyfile import in_row_order, load_npy
 from ringfeed_shared.datasets.spill import spill

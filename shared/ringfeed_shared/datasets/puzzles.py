@@ -10,14 +10,7 @@ from typing import Any
 import numpy as np
 
 from ringfeed_shared.datasets.casting import DTypes, LossyCastError, caster
-from ringfeed_shared.datasets.files import (
-    FileDataset,
-    PathLike,
-    SourceFile,
-    absolute,
-    folder_files,
-    watching,
-)
+from ringfeed_shared.datasets.files import FileDataset, PathLike, SourceFile, absolute, folder_files, watching
 from ringfeed_shared.datasets.puzzlefiles import Groups, Integers, Offsets, row_identifiers
 from ringfeed_shared.datasets.stored import Part, StoredDataset
 from ringfeed_shared.errors import DatasetError, SourceNotFoundError

@@ -40,8 +40,8 @@ class TextDataset(WindowDataset, FileDataset):
         self._texts = text_files(path)
         if isinstance(vocab, str | os.PathLike) and vocab not in UNITS:
             vocab = Vocabulary.load(vocab)
-        corpus = tokenise(self._texts, "words" if vocab is None else vocab, encoding)
-        self.vocabulary, self._starts = corpus.vocabulary, corpus.starts
+        tokenised = tokenise(self._texts, "words" if vocab is None else vocab, encoding)
+        self.vocabulary, self._starts = tokenised.vocabulary, tokenised.starts
         super().__init__(
             path=[file.path for file in self._texts],
             vocab=self.vocabulary or vocab,
@@ -51,8 +51,8 @@ class TextDataset(WindowDataset, FileDataset):
             random_offset=random_offset,
             out_dtype=out_dtype,
         )
-        self._use([(corpus.ids, None)])
-        self.metadata = {**self.metadata, "vocab_size": corpus.vocab_size}
+        self._use([(tokenised.ids, None)])
+        self.metadata = {**self.metadata, "vocab_size": tokenised.vocab_size}
         self._vocabulary_digest = digest(self.vocabulary.dumps().encode()) if self.vocabulary else ""
 
     def gather(self, indices: Indices, out: Sequence[Column]) -> None:

@@ -22,14 +22,14 @@ Encode = Callable[[str, str], Array]  # Called with the piece before, if it is o
 _BLOCK = 2**18  # Ids that are renumbered at a time.
 
 
-class Corpus(NamedTuple):
+class Tokenised(NamedTuple):
     ids: Array
     starts: Indices  # Where each file's ids start, and where the last one's end.
     vocab_size: int
     vocabulary: Vocabulary | None = None
 
 
-def tokenise(files: Sequence[SourceFile], vocab: Any, encoding: str | None) -> Corpus:
+def tokenise(files: Sequence[SourceFile], vocab: Any, encoding: str | None) -> Tokenised:
     """`vocab` is a `Vocabulary`, a tokenizer, or the unit of a vocabulary to build."""
     if vocab == "words":
         return _with_own_words(files, encoding)
@@ -39,13 +39,13 @@ def tokenise(files: Sequence[SourceFile], vocab: Any, encoding: str | None) -> C
         ids, starts = _encoded(
             files, encoding, UNITS[vocab.unit], lambda _, piece: vocab.encode_array(piece), vocab.id_type
         )
-        return Corpus(ids, starts, len(vocab), vocab)
+        return Tokenised(ids, starts, len(vocab), vocab)
     tokenizer = Tokenizer(vocab)
     ids, starts = _encoded(files, encoding, tokenizer.boundary, tokenizer.encode_after, np.uint32)
-    return Corpus(ids, starts, tokenizer.size)
+    return Tokenised(ids, starts, tokenizer.size)
 
 
-def _with_own_words(files: Sequence[SourceFile], encoding: str | None) -> Corpus:
+def _with_own_words(files: Sequence[SourceFile], encoding: str | None) -> Tokenised:
     """Splitting and hashing words is the whole cost, so it is done once: ids are sorted afterwards."""
     first_seen: dict[str, int] = defaultdict(count().__next__)
 
@@ -57,7 +57,7 @@ def _with_own_words(files: Sequence[SourceFile], encoding: str | None) -> Corpus
     vocabulary = Vocabulary(sorted({PAD, UNK, *first_seen}))
     sorted_ids = vocabulary.encode_array(" ".join(first_seen))
     blocks = (sorted_ids.take(unsorted[start : start + _BLOCK]) for start in range(0, len(unsorted), _BLOCK))
-    return Corpus(spill(blocks, vocabulary.id_type), starts, len(vocabulary), vocabulary)
+    return Tokenised(spill(blocks, vocabulary.id_type), starts, len(vocabulary), vocabulary)
 
 
 def _encoded(
