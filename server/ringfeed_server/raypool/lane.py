@@ -23,7 +23,7 @@ class Work(NamedTuple):
     fds: Sequence[int]  # Open until the lane has answered.
 
 
-class Order(Enum):
+class Command(Enum):
     PING = auto()
     QUIT = auto()
 
@@ -35,7 +35,7 @@ class Remote:
     lane: int
     actor: Any
     label: str = ""
-    inbox: SimpleQueue[Work | Order] = field(default_factory=SimpleQueue)
+    inbox: SimpleQueue[Work | Command] = field(default_factory=SimpleQueue)
 
 
 # What a lane reports. Whenever it does, it has finished writing to the slot.
@@ -84,9 +84,8 @@ class Lane:
                 self._drive(remote)
                 cause = "was stopped"
             except self._cluster.Failure as error:
-                cause = (
-                    f"was lost by Ray ({type(error).__name__}: {str(error).strip().splitlines()[-1]:.300})"
-                )
+                last_line = str(error).strip().rpartition("\n")[2]
+                cause = f"was lost by Ray ({type(error).__name__}: {last_line:.300})"
             self._report(Lost(remote, cause))
             self._cluster.kill(remote.actor)
             if self._false_starts >= TRIES:
@@ -103,9 +102,9 @@ class Lane:
         self._false_starts = 0
         # An unfit actor keeps its CPU, or Ray would place one after another on the same node.
         self._report(Unfit(remote, refusal.exception()) if refusal else Fit(remote))
-        while (order := remote.inbox.get()) is not Order.QUIT:
-            if isinstance(order, Work):
-                self._report(Done(remote, self._do(actor, *order)))
+        while (command := remote.inbox.get()) is not Command.QUIT:
+            if isinstance(command, Work):
+                self._report(Done(remote, self._do(actor, *command)))
             else:
                 get(actor.label.remote())
                 self._report(Fit(remote))

@@ -11,12 +11,13 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+from ringfeed_server.config.options import parse_seconds
 from ringfeed_server.jobs import Catalog, Exited, Job, Spawned
 from ringfeed_server.pool import Pool, PoolContext
 from ringfeed_server.raypool.cargo import witness
 from ringfeed_server.raypool.cluster import JOIN_ADVICE, Cluster, knock
 from ringfeed_server.raypool.isolation import Crash
-from ringfeed_server.raypool.lane import Done, Fit, Lane, Lost, Order, Placed, Remote, Report, Unfit, Work
+from ringfeed_server.raypool.lane import Command, Done, Fit, Lane, Lost, Placed, Remote, Report, Unfit, Work
 from ringfeed_shared import memory
 from ringfeed_shared.errors import DaemonError, Error
 from ringfeed_shared.source import Source
@@ -30,13 +31,18 @@ _PATIENCE_SECONDS = 120.0  # With no worker at all. Ray takes up to a minute to 
 def ray_pool(address: str, sources: Mapping[str, Source], workers: int) -> Callable[[PoolContext], Pool]:
     """For `Settings(pool=...)`: `workers` actors on the cluster at `address`, serving `sources` by name."""
     text = os.environ.get(_PATIENCE_VARIABLE) or str(_PATIENCE_SECONDS)
-    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) < threading.TIMEOUT_MAX:
-        raise DaemonError(f"{_PATIENCE_VARIABLE}={text!r} is not a positive number of seconds.")
-    return partial(RayPool, address, dict(sources), workers, float(text))
+    try:
+        patience_s = parse_seconds(text)
+    except ValueError as error:
+        raise DaemonError(f"{_PATIENCE_VARIABLE}={error}") from None
+    return partial(RayPool, address, dict(sources), workers, patience_s)
 
 
 class _Connected(NamedTuple):
     cluster: Cluster
+
+
+_Mail = Report | _Connected | Error | threading.Timer  # What other threads post. A timer has run out.
 
 
 @dataclass
@@ -71,7 +77,7 @@ class RayPool:
         self._expected = workers
         self._last_problem = ""
         self._timer: threading.Timer | None = None
-        self._mail: deque[Report | _Connected | Error | threading.Timer] = deque()
+        self._mail: deque[_Mail] = deque()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         context.reactor.watch(self._bell, self._read_mail)
 
@@ -87,7 +93,7 @@ class RayPool:
     def kill(self, worker: int) -> None:
         assert self._cluster is not None
         remote = self._by_worker[worker].remote
-        remote.inbox.put(Order.QUIT)  # In case its reply is already on the way.
+        remote.inbox.put(Command.QUIT)  # In case its reply is already on the way.
         self._in_thread(partial(self._cluster.kill, remote.actor))
 
     def forget(self, slots: Sequence[int]) -> None:
@@ -119,7 +125,7 @@ class RayPool:
         timer.daemon = True
         timer.start()
 
-    def _post(self, mail: Report | _Connected | Error | threading.Timer) -> None:
+    def _post(self, mail: _Mail) -> None:
         self._mail.append(mail)
         os.eventfd_write(self._bell, 1)
 
@@ -202,7 +208,7 @@ class RayPool:
             if seat.offered and not seat.busy and seat.remote is not remote:
                 seat.offered = False
                 self._events.worker_retired(seat.worker)
-                seat.remote.inbox.put(Order.PING)
+                seat.remote.inbox.put(Command.PING)
         self._vacate(remote, cause)
 
     def _seat(self, remote: Remote) -> _Seat:
