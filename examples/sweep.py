@@ -49,15 +49,13 @@ def main():
     parser.add_argument("rates", nargs="*", type=float, default=[0.001, 0.01, 0.1])
     rates = parser.parse_args().rates
     with tempfile.TemporaryDirectory() as address:
-        serve = ["serve", "measurements=sweep:Measurements", "--address", address]  # As `ringfeed serve ...`.
-        with subprocess.Popen(
-            [sys.executable, "-m", "ringfeed_server", *serve], cwd=Path(__file__).parent
-        ) as daemon:
+        ringfeed_command = [sys.executable, "-m", "ringfeed_server"]
+        serve = [*ringfeed_command, "serve", "measurements=sweep:Measurements", "--address", address]
+        with subprocess.Popen(serve, cwd=Path(__file__).parent) as daemon:
             try:
                 with ProcessPoolExecutor(len(rates)) as trials:
-                    for rate, loss in zip(
-                        rates, trials.map(partial(train, address=address), rates), strict=True
-                    ):
+                    losses = trials.map(partial(train, address=address), rates)
+                    for rate, loss in zip(rates, losses, strict=True):
                         print(f"rate {rate}: loss {loss:.3f}")
             finally:
                 daemon.terminate()

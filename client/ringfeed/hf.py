@@ -63,9 +63,8 @@ def _loader_for(trainer: Any) -> Loader:
             f"TrainerMixin has no train_sampling_strategy={args.train_sampling_strategy!r}. "
             "For batches of similar length, pass a ringfeed.DataLoader with max_tokens as train_dataset."
         )
-    if require("transformers.utils", "hf").is_datasets_available() and isinstance(
-        dataset, require("datasets", "hf").Dataset
-    ):
+    has_datasets = require("transformers.utils", "hf").is_datasets_available()
+    if has_datasets and isinstance(dataset, require("datasets", "hf").Dataset):
         dataset = trainer._remove_unused_columns(dataset, description="Training")
     else:
         collator = trainer._get_collator_with_removed_columns(collator, description="Training")
