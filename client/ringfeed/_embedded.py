@@ -4,7 +4,7 @@ from multiprocessing.context import BaseContext
 from time import monotonic
 
 from ringfeed import _forks
-from ringfeed_server.embedded import DATASET, EmbeddedProducer
+from ringfeed_server.embedded import DATASET, EmbeddedProducer, embedded_settings
 from ringfeed_shared.errors import BatchTimeoutError, DaemonError
 from ringfeed_shared.source import Source
 
@@ -18,9 +18,16 @@ class EmbeddedEndpoint(_forks.ForkAware):
     dataset = DATASET
 
     def __init__(
-        self, source: Source, workers: int, timeout: float | None, context: BaseContext | None = None
+        self,
+        source: Source,
+        workers: int,
+        timeout: float | None = None,
+        context: BaseContext | None = None,
+        *,
+        replaces_workers: bool = True,
     ) -> None:
-        self._start_arguments = source, workers, context
+        settings = embedded_settings(workers, replaces_workers=replaces_workers)
+        self._start_arguments = source, settings, context
         self.patience_s = timeout
         self._producer: EmbeddedProducer | None = None
         self._starts: list[float] = []
@@ -31,9 +38,8 @@ class EmbeddedEndpoint(_forks.ForkAware):
             if self._producer and self._producer.has_died():
                 self.close()
             if self._producer is None:
-                self._starts = [at for at in self._starts if monotonic() - at < _STARTS_SECONDS] + [
-                    monotonic()
-                ]
+                now = monotonic()
+                self._starts = [*(at for at in self._starts if now - at < _STARTS_SECONDS), now]
                 if len(self._starts) > _MAX_STARTS:
                     raise DaemonError("The loader's producer keeps dying. Is the machine out of memory?")
                 producer = self._producer = EmbeddedProducer()

@@ -123,6 +123,10 @@ class Door:
         peer.channel.close()
         self._on_gone(peer)
 
+    def drop_all(self, reason: Exception) -> None:
+        for peer in list(self.peers.values()):
+            self.drop(peer, reason)
+
     def _accept(self, listener: socket.socket) -> None:
         try:
             stream, _ = listener.accept()

@@ -6,6 +6,7 @@ import select
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -19,6 +20,12 @@ DATASET = "embedded"
 _NAME = "ringfeed"
 
 
+@cache
+def embedded_settings(workers: int, *, replaces_workers: bool) -> Settings:
+    # The ring takes only what the trainer's window needs; this is the ceiling.
+    return Settings(workers, memory_limit() // 2, replaces_workers=replaces_workers)
+
+
 class EmbeddedProducer:
     """It stops at end-of-file on its lifeline: on `stop`, or when this process dies."""
 
@@ -27,13 +34,12 @@ class EmbeddedProducer:
         self.lifeline, self._their_end = socket.socketpair()
         self._join: Callable[[], object] = lambda: None
 
-    def start(self, source: Source, workers: int, context: BaseContext | None = None) -> None:
+    def start(self, source: Source, settings: Settings, context: BaseContext | None = None) -> None:
         """Fork, or start in the way of a multiprocessing `context`. A forked child must close `lifeline`."""
         with self._their_end, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.address)
             listener.listen(socket.SOMAXCONN)
-            # The ring takes only what the trainer's window needs; this is the ceiling.
-            arguments = source, Settings(workers, memory_limit() // 2), listener, self._their_end
+            arguments = source, settings, listener, self._their_end
             if context is None or context.get_start_method() == "fork":
                 pid = fork(_NAME, lambda: _supervise(*arguments), dies_with_parent=False)
                 self._join = lambda: os.waitpid(pid, 0)

@@ -61,7 +61,7 @@ class EventLoop:
         self._reactor.watch(supervisor.fileno(), self._hear_supervisor)
 
     def run(self) -> None:
-        with suppress(EOFError):  # The supervisor is gone.
+        with suppress(EOFError, ConnectionError):  # The supervisor is gone, or has given up.
             while True:
                 self._door.receive()
                 trainers = len(self._scheduler.trainers)
@@ -149,8 +149,7 @@ class EventLoop:
         )
 
     def pool_failed(self, error: Error) -> None:
-        for peer in list(self._door.peers.values()):
-            self._door.drop(peer, error)
+        self._door.drop_all(error)
         self._supervisor.send(Refused.because(error))
 
     def _kill_abandoned(self) -> float | None:
@@ -168,6 +167,9 @@ class EventLoop:
 
     def _hear_supervisor(self) -> None:
         while (message := self._supervisor.receive()) is not None:
+            if isinstance(message, Refused):
+                self._door.drop_all(message.exception())
+                raise EOFError
             self._pool.supervisor_said(message)
             if isinstance(message, Catalog):
                 self._adopt(message)

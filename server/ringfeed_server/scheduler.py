@@ -177,9 +177,7 @@ class Scheduler:
     def _run_crashed(self, run: Run, cause: str, mark: int) -> None:
         crashes = run.crashes = run.crashes or Counter()
         crashes[mark] += 1
-        if run.family.recipe.lane is not None:
-            self._give_up(run, _crashed(f"Worker {run.family.recipe.lane} {cause}."))
-        elif crashes[NO_MARK] >= TRIES or crashes.total() >= TRIES * (len(run.fatal) + 3):
+        if crashes[NO_MARK] >= TRIES or crashes.total() >= TRIES * (len(run.fatal) + 3):
             self._give_up(run, _crashed(f"{_died(cause)}, at no one sample. Is the machine out of memory?"))
         else:
             if crashes[mark] >= TRIES:

@@ -4,7 +4,8 @@
                 └─ workers      make runs
 
 A worker that dies is replaced. If the event loop dies, all are started afresh and trainers reconnect. If the
-supervisor dies, the kernel kills the rest.
+supervisor dies, the kernel kills the rest. One that will replace no worker has nothing left to fork, and saves a
+process by running the event loop on a thread.
 """
 
 import logging
@@ -12,8 +13,9 @@ import os
 import select
 import signal
 import socket
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
@@ -31,7 +33,7 @@ from ringfeed_server.settings import Settings
 from ringfeed_server.stopping import STOP_SIGNALS, stoppable
 from ringfeed_server.worker import Worker
 from ringfeed_shared.channel import Channel
-from ringfeed_shared.errors import DaemonError
+from ringfeed_shared.errors import DaemonError, WorkerCrashedError
 from ringfeed_shared.memory import warm_up_heap
 from ringfeed_shared.protocol import Refused
 from ringfeed_shared.source import Source
@@ -39,6 +41,8 @@ from ringfeed_shared.source import Source
 log = logging.getLogger("ringfeed")
 
 Sources = Mapping[str, Source]
+
+_MOST_UNREAD_SPAWNS = 64  # So many `Spawned` messages fit the channel to a loop that has not started.
 
 
 @dataclass
@@ -68,6 +72,7 @@ class Supervisor:
         self._workers: dict[int, _Child] = {}  # By pid.
         self._loop_pid = 0
         self._loop: Channel | None = None
+        self._loops_end: Channel | None = None  # Of a loop that runs in this process.
         self._served = self._loop_is_serving = False
         self._signals, self._wakeup = socket.socketpair()
 
@@ -102,6 +107,8 @@ class Supervisor:
         if STOP_SIGNALS.intersection(signals):
             return False
         self._hear_loop(self._loop)
+        if self._loop.fileno() < 0 and not self._settings.replaces_workers:
+            return False
         self._reap()
         if signal.SIGHUP in signals and self._settings.pool is not LocalPool:
             log.error("A daemon on Ray cannot reload. Restart it: trainers will reconnect and lose nothing.")
@@ -145,13 +152,16 @@ class Supervisor:
 
     def _reap(self) -> None:
         while True:
-            pid, status = os.waitpid(-1, os.WNOHANG)  # As PID 1 of a container, this reaps orphans too.
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)  # As PID 1 of a container, this reaps orphans too.
+            except ChildProcessError:
+                return
             if pid == 0:
                 return
             cause = describe_exit(status)
             if pid == self._loop_pid:
                 self._loop_pid = 0
-                if self._is_told_to_stop():
+                if self._is_told_to_stop() or not self._settings.replaces_workers:
                     return
                 if not self._loop_is_serving and not os.WIFSIGNALED(status):
                     raise DaemonError(f"The event loop {cause} as it started.")
@@ -159,10 +169,16 @@ class Supervisor:
                 self._stop_all()
                 self._start_all()
             elif child := self._workers.pop(pid, None):
-                self._tell(Exited(child.worker, cause))
-                if child.catalog is self._catalog:
-                    log.info("Worker %d %s. Starting another.", pid, cause)
-                    self._start_worker(child.lane)
+                self._worker_exited(pid, child, cause)
+
+    def _worker_exited(self, pid: int, child: _Child, cause: str) -> None:
+        if not self._settings.replaces_workers:
+            self._tell(Refused.because(WorkerCrashedError(f"Worker {child.lane} {cause}.")))
+            return
+        self._tell(Exited(child.worker, cause))
+        if child.catalog is self._catalog:
+            log.info("Worker %d %s. Starting another.", pid, cause)
+            self._start_worker(child.lane)
 
     def _adopt(self, sources: Sources) -> None:
         known = {name: key for name, key in self._catalog.datasets if sources.get(name) is self._sources[key]}
@@ -175,13 +191,22 @@ class Supervisor:
         self._loop_is_serving = False
 
         def run_loop() -> None:
-            self._close_private()
-            self._hooks.in_loop()
-            EventLoop(self._settings, self._listener, theirs).run()
+            with closing(theirs):
+                self._hooks.in_loop()
+                EventLoop(self._settings, self._listener, theirs).run()
 
-        self._loop_pid = fork("ringfeed-loop", run_loop, dies_with_parent=True)
-        theirs.close()
-        self._start_workers()
+        def run_loop_in_child() -> None:
+            self._close_private()
+            run_loop()
+
+        if self._settings.replaces_workers or self._settings.workers > _MOST_UNREAD_SPAWNS:
+            self._loop_pid = fork("ringfeed-loop", run_loop_in_child, dies_with_parent=True)
+            theirs.close()
+            self._start_workers()
+        else:
+            self._loops_end = theirs
+            self._start_workers()
+            threading.Thread(target=run_loop, daemon=True).start()
 
     def _start_workers(self) -> None:
         self._tell(self._catalog)
@@ -208,7 +233,7 @@ class Supervisor:
         theirs.close()
 
     def _close_private(self) -> None:
-        for each in (self._signals, self._wakeup, self._loop, self._hooks.lifeline):
+        for each in (self._signals, self._wakeup, self._loop, self._loops_end, self._hooks.lifeline):
             if each is not None:
                 each.close()
         for fd in self._hooks.private_fds:

@@ -75,7 +75,7 @@ def test_a_worker_that_dies_is_an_error_and_never_repeats():
         next(batches)
 
 
-@pytest.mark.parametrize("victim", ["ringfeed-worker", "ringfeed-loop", "ringfeed"])
+@pytest.mark.parametrize("victim", ["ringfeed-worker", "ringfeed"])
 def test_a_death_between_passes_is_an_error_and_the_next_pass_starts_afresh(victim):
     loader = DataLoader(range(8), num_workers=2, persistent_workers=True)
     assert values(loader) == list(range(8))

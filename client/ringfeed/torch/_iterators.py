@@ -104,6 +104,8 @@ class WorkerIterator(_Iterator):
                 answer.reraise()  # type: ignore[no-untyped-call]
             if answer is not Signal.EXHAUSTED:
                 self._pin_ahead()
+                if not (self._turns or self._persistent_workers or any(e.owed for e in self._crew.lanes)):
+                    self._crew.stop()  # They exit during the trainer's last step.
                 return answer
         if self.has_workers:
             self._drain()  # A worker that got no batch must still have run its worker_init_fn.

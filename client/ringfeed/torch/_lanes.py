@@ -91,7 +91,7 @@ class Crew:
     def __init__(self, source: Source, workers: int, context: BaseContext | None) -> None:
         self.lanes: list[Lane] = []
         self._workers, self._owner = workers, os.getpid()
-        self._endpoint = EmbeddedEndpoint(source, workers, None, context)
+        self._endpoint = EmbeddedEndpoint(source, workers, context=context, replaces_workers=False)
 
     @property
     def is_running(self) -> bool:
@@ -108,12 +108,17 @@ class Crew:
             lane.session.join(Join(Recipe(lane=number), prefetch, readonly=False), None, None)
             lane.session.seek(_ENDLESS, 0, Cuts.each(0))
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """End the workers, and do not wait for them."""
         lanes, self.lanes = self.lanes, []
         if self._owner == os.getpid():
+            self._endpoint.stop()
             for lane in lanes:
                 lane.close()
-            self._endpoint.close()
+
+    def close(self) -> None:
+        self.stop()
+        self._endpoint.close()
 
 
 def first_ready(lanes: Sequence[Lane], deadline: float | None) -> Lane:

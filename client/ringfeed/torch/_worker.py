@@ -17,7 +17,6 @@ from torch.utils.data.graph_settings import apply_random_seed
 
 from ringfeed.torch._fetch import Fetch, Reading
 from ringfeed.torch._stacking import Stacker
-from ringfeed_shared.errors import WorkerCrashedError
 from ringfeed_shared.layout import Run, Sink
 from ringfeed_shared.maker import Maker, Task
 from ringfeed_shared.plan import Recipe
@@ -65,15 +64,12 @@ class TorchSource:
 class _TorchWorker:
     def __init__(self, script: Script, worker_id: int) -> None:
         self._script, self._id = script, worker_id
-        self._next_unit = 0
         self._stacker = Stacker()
         self._datapipe_generator = torch.Generator()
         self._fetch: Fetch | None = None
         self._standing_answer: ExceptionWrapper | Signal | None = None  # For the rest of the pass.
 
     def make(self, task: Task, sink: Sink) -> Run:
-        if task.begin != self._next_unit:  # This process replaces one that died idle, with all its state.
-            raise WorkerCrashedError(f"Worker {self._id} died between two batches.")
         run, deadline = Run(task.begin, task.begin), monotonic() + task.seconds
         self._stacker.sink = sink
         for request in task.inputs:
@@ -83,7 +79,7 @@ class _TorchWorker:
                 run.batches.append(sink.batch(self._caught()))
             if sink.full or monotonic() > deadline:
                 break
-        self._next_unit = run.end = run.begin + len(run.batches)
+        run.end = run.begin + len(run.batches)
         return run
 
     def _answer(self, request: Any) -> Any:
@@ -118,7 +114,9 @@ class _TorchWorker:
         reading, workers, base_seed, _ = self._script
         seed = base_seed + self._id
         random.seed(seed)
-        torch.manual_seed(seed)
+        # torch.manual_seed spends 4 ms here on devices, also on those that this build of torch cannot have.
+        has_devices = torch.accelerator.current_accelerator() is not None
+        (torch.manual_seed if has_devices else torch.default_generator.manual_seed)(seed)
         np.random.seed(torch_worker._generate_state(base_seed, self._id))  # type: ignore[no-untyped-call]
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=self._id, num_workers=workers, seed=seed, dataset=reading.dataset
