@@ -17,7 +17,7 @@ class Cache:
     def __init__(self, ring: Ring, budget: int, *, expects_others: bool) -> None:
         self._ring, self._budget, self._expects_others = ring, budget, expects_others
         self.kept: dict[Run, None] = {}  # Made and unclaimed, in the order kept.
-        self.kept_bytes = 0
+        self.kept_bytes, self.most_kept_bytes = 0, budget // 2
 
     def find(self, family: Family, stream: Stream, unit: int) -> tuple[Run | None, int | None]:
         """The run that holds `unit`, if any, and where the one after that begins."""
@@ -52,7 +52,7 @@ class Cache:
         size = run.slot.size
         if not run.costly and run.family.kept_bytes + size > CHEAP_KEPT_BYTES:
             return False
-        return len(self.kept) < MAX_KEPT_RUNS and self.kept_bytes + size <= self._budget // 2
+        return len(self.kept) < MAX_KEPT_RUNS and self.kept_bytes + size <= self.most_kept_bytes
 
     def settle(self, run: Run) -> None:
         """Keep or discard a run that no worker and no trainer holds."""

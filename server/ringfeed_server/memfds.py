@@ -17,9 +17,8 @@ class SlotFiles:
 
     def fd(self, slot: int) -> int:
         if slot not in self._fds:
-            self._fds[slot] = create_memfd(
-                "slot"
-            )  # Empty: the worker reserves the pages, so that we never wait.
+            # Empty: the worker reserves the pages, so that the loop never waits for them.
+            self._fds[slot] = create_memfd("slot")
         return self._fds[slot]
 
     def mark(self, slot: int) -> int:

@@ -4,6 +4,7 @@ from ringfeed_server.ring import slot_size
 from ringfeed_shared.layout import ALIGNMENT, SPARE_BYTES
 from ringfeed_shared.plan import Recipe
 from ringfeed_shared.protocol import Description
+from ringfeed_shared.schema import Schema
 
 RUN_BYTES = 8 * 2**20  # Enough for a trainer that its workers keep up with.
 LONG_RUN_BYTES = 40 * 2**20  # For one that waits: a run's messages cost as much CPU as copying 4 MiB.
@@ -25,7 +26,9 @@ class Cost:
         in_columns = description.makes_for(recipe) != "objects"
         self._least = description.row_bytes if in_columns else 0
         self._margin = 1.0 if in_columns else 1.25
-        self._spare = SPARE_BYTES + ALIGNMENT * description.schema.count("('")  # At least one per field.
+        self._spare = SPARE_BYTES + ALIGNMENT * (
+            len(Schema.decode(description.schema).fields) if in_columns else 1
+        )
 
     def record(self, units: int, seconds: float, used_bytes: int) -> None:
         self.total_seconds += seconds

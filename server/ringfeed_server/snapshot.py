@@ -111,8 +111,8 @@ def _awaited(trainer: Trainer, scheduler: Scheduler, meter: Meter, slots: SlotFi
 def _situation(trainer: Trainer, scheduler: Scheduler) -> Situation:
     wants_more = trainer.cursor < trainer.until and trainer.unit < trainer.plan.cuts.end
     starved = trainer.announced == trainer.finished and (wants_more or bool(trainer.waiting))
-    # Kept runs may take half of the budget. A few come and go at any moment, so nearly full counts as full.
+    # A few kept runs come and go at any moment, so nearly full counts as full.
     margin = max(trainer.account.slot, scheduler.budget.total // 8)
-    full = scheduler.cache.kept_bytes + margin > scheduler.budget.total // 2
+    full = scheduler.cache.kept_bytes + margin > scheduler.cache.most_kept_bytes
     in_step = any(len(claim.run.claims) > 1 for claim in (*trainer.waiting, *trainer.held.values()))
     return Situation(starved, trainer.cramped, full and len(trainer.family.trainers) > 1 and not in_step)

@@ -5,7 +5,7 @@ import sys
 from collections import namedtuple
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import repeat
 from math import prod
 from typing import Any, NamedTuple
@@ -90,10 +90,11 @@ class Schema:
         ]
         return repr((_plain(self.tree), fields))
 
-    @classmethod
-    def decode(cls, text: str) -> "Schema":
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def decode(text: str) -> "Schema":
         tree, fields = ast.literal_eval(text)
-        return cls(
+        return Schema(
             _branches(tree),
             tuple(Field(name, shape, descr and descr_to_dtype(descr)) for name, shape, descr in fields),
         )

@@ -132,6 +132,8 @@ def test_bad_arguments_are_refused(pets):
         ImageFolder(pets / "cow")
     with pytest.raises(DatasetError, match="'dog', which is not in classes"):
         ImageFolder(pets, classes=["cat"])
+    with pytest.raises(ValueError, match="must be a list"):
+        ImageFolder(pets, classes={"cat", "cow", "dog"})
     with pytest.raises(ValueError, match="size"):
         ImageFolder(pets, (3, 224, 224))
 

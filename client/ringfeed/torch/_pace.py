@@ -13,9 +13,7 @@ from torch.utils.data.dataloader import _InfiniteConstantSampler
 
 _GROUP_SECONDS = 0.020  # A group lasts the trainer about this long. One with a slower step gets torch's pace.
 _MAX_GROUP = 2048
-_STEADY_AFTER = (
-    16  # Batches. The first few were made during start-up, and say nothing of the trainer's speed.
-)
+_STEADY_AFTER = 16  # Batches. The first were made during start-up, and say nothing of the trainer's speed.
 
 # Once started, these draw from no generator that anyone else can see.
 _SETTLED = (

@@ -1,7 +1,6 @@
 """Opens the listed datasets, and keeps those that a reload leaves as they were."""
 
 import logging
-import os
 import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
@@ -12,11 +11,12 @@ from ringfeed_server.config.building import Builder, Vocabularies
 from ringfeed_server.config.file import Flags
 from ringfeed_server.config.listing import list_one
 from ringfeed_server.config.specs import Spec
-from ringfeed_server.processes import describe_exit, fork, limit_compute_threads
+from ringfeed_server.isolation import Crash, isolated
+from ringfeed_server.processes import limit_compute_threads
 from ringfeed_server.terminal import passing_note
 from ringfeed_shared.datasets.adapt import is_frozen
 from ringfeed_shared.errors import DatasetChangedError, DatasetError, Error
-from ringfeed_shared.protocol import CODEC, Description
+from ringfeed_shared.protocol import Description
 from ringfeed_shared.source import DatasetSource
 
 log = logging.getLogger("ringfeed")
@@ -81,21 +81,18 @@ def _is_intact(source: DatasetSource) -> bool:
 
 def describe_in_child(name: str, source: DatasetSource) -> Description:
     """Reading a sample may crash, or start threads, which a process that goes on to fork cannot afford."""
-    with open(os.memfd_create("ringfeed-trial"), "w+b") as result, explaining(name):
 
-        def attempt() -> None:
-            limit_compute_threads()
-            try:
-                description = source.describe()
-            except Exception as error:
-                description = Description(0, "", problem=_one_line(error))
-            os.write(result.fileno(), CODEC.encode(description))
+    def attempt() -> Description:
+        limit_compute_threads()
+        try:
+            return source.describe()
+        except Exception as error:
+            return Description(0, "", problem=_one_line(error))
 
-        _, status = os.waitpid(fork("ringfeed-trial", attempt, dies_with_parent=True), 0)
-        if status or not os.fstat(result.fileno()).st_size:
-            raise DatasetError(f"The process that read a sample {describe_exit(status)}.")
-        result.seek(0)
-        description: Description = CODEC.decode(result.read())
+    with explaining(name):
+        description = isolated(attempt)
+        if isinstance(description, Crash):
+            raise DatasetError(f"The process that read a sample {description.cause}.")
         if description.problem:
             raise DatasetError(description.problem)
         return description

@@ -5,10 +5,10 @@ import socket
 from functools import partial
 from typing import NamedTuple
 
+from ringfeed_server.isolation import Crash, isolated
 from ringfeed_server.jobs import Fill, Filled, Job, Reply
 from ringfeed_server.processes import limit_compute_threads
 from ringfeed_server.raypool.cargo import Cargo
-from ringfeed_server.raypool.isolation import Crash, isolated
 from ringfeed_server.worker import Worker, map_slot
 from ringfeed_shared.errors import Error
 from ringfeed_shared.layout import HEADER

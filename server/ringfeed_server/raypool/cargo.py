@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from ringfeed_server.raypool.isolation import Crash, isolated
+from ringfeed_server.isolation import Crash, isolated
 from ringfeed_shared.collation import stack
 from ringfeed_shared.datasets.adapt import fingerprint_of, is_frozen
 from ringfeed_shared.datasets.base import Dataset

@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from ringfeed_server.isolation import Crash, isolated
 from ringfeed_server.raypool.actor import Actor
 from ringfeed_server.raypool.cargo import Evidence, pack
-from ringfeed_server.raypool.isolation import Crash, isolated
 from ringfeed_shared.errors import DaemonError
 from ringfeed_shared.extras import require
 from ringfeed_shared.source import Source

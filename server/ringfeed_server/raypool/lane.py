@@ -7,10 +7,10 @@ from enum import Enum, auto
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from ringfeed_server.isolation import Crash
 from ringfeed_server.jobs import Fill, Filled, Job, Reply
 from ringfeed_server.raypool.actor import Outcome
 from ringfeed_server.raypool.cluster import Cluster
-from ringfeed_server.raypool.isolation import Crash
 from ringfeed_server.scheduler import TRIES
 from ringfeed_server.worker import map_slot
 from ringfeed_shared.errors import Error, MemoryBudgetError, WorkerCrashedError

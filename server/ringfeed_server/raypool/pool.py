@@ -12,11 +12,11 @@ from itertools import count
 from typing import NamedTuple
 
 from ringfeed_server.config.options import parse_seconds
+from ringfeed_server.isolation import Crash
 from ringfeed_server.jobs import Catalog, Exited, Job, Spawned
 from ringfeed_server.pool import Pool, PoolContext
 from ringfeed_server.raypool.cargo import witness
 from ringfeed_server.raypool.cluster import JOIN_ADVICE, Cluster, knock
-from ringfeed_server.raypool.isolation import Crash
 from ringfeed_server.raypool.lane import Command, Done, Fit, Lane, Lost, Placed, Remote, Report, Unfit, Work
 from ringfeed_shared import memory
 from ringfeed_shared.errors import DaemonError, Error

@@ -33,6 +33,13 @@ def absolute(path: PathLike) -> str:
     return str(Path(os.path.expanduser(path)).absolute())
 
 
+def as_folder(paths: Paths) -> str | None:
+    """The absolute path, if `paths` names one folder."""
+    return (
+        absolute(paths) if isinstance(paths, str | os.PathLike) and os.path.isdir(absolute(paths)) else None
+    )
+
+
 @contextmanager
 def reading(path: PathLike) -> Iterator[None]:
     """Turn a failure to read `path` into one line that names it."""
@@ -146,14 +153,13 @@ def list_files(paths: Paths, suffixes: tuple[str, ...] = ("",), *, recursive: bo
 def list_split_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
     """As `list_files`, for files that are joined: a folder that mixes training and held-out data is refused."""
     files = list_files(paths, suffixes)
-    if isinstance(paths, str | os.PathLike) and os.path.isdir(absolute(paths)):
+    if folder := as_folder(paths):
         names = [os.path.basename(file) for file in files]
         held_out = [name for name in names if _HELD_OUT.search(name)]
-        if held_out and (
-            training := [name for name in names if "train" in name.lower() and name not in held_out]
-        ):
+        training = [name for name in names if "train" in name.lower() and name not in held_out]
+        if held_out and training:
             raise DatasetError(
-                f"{absolute(paths)} holds both {training[0]} and {held_out[0]}. Name the files of one split."
+                f"{folder} holds both {training[0]} and {held_out[0]}. Name the files of one split."
             )
     return files
 

@@ -51,7 +51,10 @@ class ImageFolder(FileDataset):
         self.path, self.size, self.crop = absolute(path), _checked_size(size), bool(crop)
         if crop and size is None:
             raise ValueError("crop=True needs a size.")
-        if classes is not None and (isinstance(classes, str) or len(set(classes)) != len(classes)):
+        # A set's order differs from one process to the next, and so would the labels.
+        if classes is not None and (
+            isinstance(classes, str | set | frozenset) or len(set(classes)) != len(classes)
+        ):
             raise ValueError(f"classes must be a list of different names, not {classes!r}.")
         classes = None if classes is None else list(classes)
         super().__init__(path=self.path, size=self.size, crop=crop, classes=classes)

@@ -1,6 +1,5 @@
 """NpyDataset: fields stored in `.npy` and `.npz` files."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from ringfeed_shared.arguments import optional_names
 from ringfeed_shared.datasets.base import is_within
 from ringfeed_shared.datasets.casting import DTypes
-from ringfeed_shared.datasets.files import FileDataset, Paths, SourceFile, absolute, folder_files, list_files
+from ringfeed_shared.datasets.files import FileDataset, Paths, SourceFile, as_folder, folder_files, list_files
 from ringfeed_shared.datasets.npyfile import in_row_order, load_npy, npz_members
 from ringfeed_shared.datasets.stored import Part, StoredDataset
 from ringfeed_shared.errors import DatasetError
@@ -94,7 +93,7 @@ def _only_arrays(paths: list[str]) -> list[_Entry]:
 
 def array_files(path: Paths) -> list[str]:
     """As `list_files`, but a folder also gives those of its subfolders that hold one field's shards."""
-    if isinstance(path, str | os.PathLike) and os.path.isdir(folder := absolute(path)):
+    if folder := as_folder(path):
         inner = [
             folder_files(str(child), (".npy",))
             for child in sorted(Path(folder).glob("[!._]*/"))

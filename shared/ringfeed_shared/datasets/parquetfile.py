@@ -1,6 +1,5 @@
 """Parquet files: finding them, the types of their columns, and their rows as Arrow tables."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from ringfeed_shared.datasets.arrow import plain_type
 from ringfeed_shared.datasets.base import is_within
-from ringfeed_shared.datasets.files import Paths, SourceFile, absolute, list_files
+from ringfeed_shared.datasets.files import Paths, SourceFile, as_folder, list_files
 from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.extras import require
 
@@ -19,7 +18,7 @@ _BATCH_ROWS = 2**16  # but repeated values take far more room than the file says
 
 def parquet_files(path: Paths) -> list[str]:
     files = list_files(path, SUFFIXES, recursive=True)
-    if isinstance(path, str | os.PathLike) and os.path.isdir(root := absolute(path)):
+    if root := as_folder(path):
         # Spark keeps logs and unfinished output under names such as `_temporary`.
         files = [
             f for f in files if not any(part.startswith("_") for part in Path(f).relative_to(root).parts)
