@@ -38,9 +38,10 @@ class Leases(_forks.ForkAware):
                 mapping = self._map(ready, fd)
                 root = mapping.bytes()
                 if lend:
-                    self._leases[ready.run] = _Lease(weakref.ref(root), ready.slot, mapping, os.dup(fd))
+                    self._leases[ready.run] = _Lease(weakref.ref(root), ready.slot, mapping, fd)
             finally:
-                os.close(fd)
+                if ready.run not in self._leases:
+                    os.close(fd)
             return root, lend
 
     def _map(self, ready: Ready, fd: int) -> Mapping:

@@ -26,9 +26,8 @@ class Cost:
         in_columns = description.makes_for(recipe) != "objects"
         self._least = description.row_bytes if in_columns else 0
         self._margin = 1.0 if in_columns else 1.25
-        self._spare = SPARE_BYTES + ALIGNMENT * (
-            len(Schema.decode(description.schema).fields) if in_columns else 1
-        )
+        fields = len(Schema.decode(description.schema).fields) if description.schema else 1
+        self._spare = SPARE_BYTES + ALIGNMENT * fields
 
     def record(self, units: int, seconds: float, used_bytes: int) -> None:
         self.total_seconds += seconds

@@ -40,7 +40,10 @@ class Stacked(Sequence[Any]):
 
 def sample_writer(schema: Schema, columns: Sequence[Column]) -> Write:
     """A function `write(row, sample)` that copies a sample into one row of `columns`."""
-    return _writer(schema.tree, schema, columns)
+    if isinstance(schema.tree, Branch):
+        return _writer(schema.tree, schema, columns)
+    write = _writer(Branch("tuple", (0,), (schema.tree,)), schema, columns)
+    return lambda row, sample: write(row, (sample,))
 
 
 def write_samples(schema: Schema, columns: Sequence[Column], first_row: int, samples: Sequence[Any]) -> None:
@@ -64,23 +67,32 @@ def stack(samples: Sequence[Any]) -> Stacked:
     return Stacked(schema, columns, len(samples))
 
 
-def _writer(node: Branch | int, schema: Schema, columns: Sequence[Column]) -> Write:
-    if isinstance(node, int):
-        field = schema.fields[node]
-        return (_text_writer if field.dtype is None else _array_writer)(field, columns[node])
-    is_dict, size = node.kind == "dict", len(node.keys)
-    keys = node.keys if is_dict else range(size)
-    parts = [(key, _writer(child, schema, columns)) for key, child in zip(keys, node.children, strict=True)]
+def _writer(node: Branch, schema: Schema, columns: Sequence[Column]) -> Write:
+    is_dict, size, ndarray = node.kind == "dict", len(node.keys), np.ndarray
     kinds: Any = (dict, Mapping) if is_dict else (tuple, list)
+    leaves, branches = [], []
+    for key, child in zip(node.keys if is_dict else range(size), node.children, strict=True):
+        if isinstance(child, int):
+            field = schema.fields[child]
+            leaves.append((key, columns[child], field.shape, field.dtype, _plain_types(field), field))
+        else:
+            branches.append((key, _writer(child, schema, columns)))
 
-    def write(row: int, value: Any) -> None:
-        if not isinstance(value, kinds) or len(value) != size:
-            raise _structure_error(node, value)
+    def write(row: int, sample: Any) -> None:
+        if not isinstance(sample, kinds) or len(sample) != size:
+            raise _structure_error(node, sample)
         try:
-            for key, write_part in parts:
-                write_part(row, value[key])
+            for key, column, shape, dtype, plain_types, field in leaves:
+                value = sample[key]
+                if type(value) is ndarray:
+                    fits = dtype is not None and value.dtype == dtype and value.shape == shape
+                else:
+                    fits = type(value) in plain_types
+                column[row] = value if fits else _checked(field, value)
+            for key, write_branch in branches:
+                write_branch(row, sample[key])
         except KeyError:
-            raise _structure_error(node, value) from None
+            raise _structure_error(node, sample) from None
 
     return write
 
@@ -97,46 +109,33 @@ def _structure_error(node: Branch, value: Any) -> CollationError:
     return CollationError(f"This sample has a {found} where the first sample has a {wanted}.")
 
 
-def _text_writer(field: Field, column: Column) -> Write:
-    def write(row: int, value: Any) -> None:
-        if type(value) is not str and not is_text(value):
+def _plain_types(field: Field) -> tuple[type | None, ...]:
+    """The types of which any value fits the field."""
+    if field.dtype is None:
+        return (str,)
+    is_number = not field.shape and field.dtype.kind in "biufc"
+    return (_PYTHON_TYPES.get(field.dtype), field.dtype.type) if is_number else ()
+
+
+def _checked(field: Field, value: Any) -> Any:
+    """`value` in a form that may be assigned to a row of the field."""
+    name, shape, dtype = field
+    if dtype is None:
+        if not is_text(value):
             raise CollationError(
-                f"Field {field.name!r} holds a {type(value).__name__} here, but text or None in the first "
+                f"Field {name!r} holds a {type(value).__name__} here, but text or None in the first "
                 "sample. Give it one type, or pass a collate_fn."
             )
-        column[row] = copy.deepcopy(value) if isinstance(value, list) else value
-
-    return write
-
-
-def _array_writer(field: Field, column: Column) -> Write:
-    name, shape, dtype = field
-    assert dtype is not None
-    scalars = (dtype.type, _PYTHON_TYPES.get(dtype)) if not shape and dtype.kind in "biufc" else ()
-    ndarray = np.ndarray
-
-    def write(row: int, value: Any) -> None:
-        kind = type(value)
-        if kind not in scalars:
-            if kind is not ndarray:
-                value = field_array(value, name)
-            if value.shape != shape:  # Assignment would broadcast.
-                raise CollationError(
-                    f"Field {name!r} has the shape {value.shape} here, but {shape} in the first sample. "
-                    "For samples of varying length, pass collate_fn=ringfeed.Pad()."
-                )
-            if value.dtype is not dtype and value.dtype != dtype:
-                value = _same_type(field, value)
-        column[row] = value
-
-    return write
-
-
-def _same_type(field: Field, value: Any) -> Any:
-    array = field_array(value, field.name)
-    if array.dtype.newbyteorder("=") != field.dtype:
+        return copy.deepcopy(value) if isinstance(value, list) else value
+    array = field_array(value, name)
+    if array.shape != shape:  # Assignment would broadcast.
         raise CollationError(
-            f"Field {field.name!r} has the dtype {Field('', (), array.dtype).type_name} here, but "
+            f"Field {name!r} has the shape {array.shape} here, but {shape} in the first sample. "
+            "For samples of varying length, pass collate_fn=ringfeed.Pad()."
+        )
+    if array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
+        raise CollationError(
+            f"Field {name!r} has the dtype {Field('', (), array.dtype).type_name} here, but "
             f"{field.type_name} in the first sample. Convert it to one dtype in the dataset."
         )
     return array

@@ -72,10 +72,9 @@ class DatasetMaker:
             sink.clear()
             with seeded(self.order.recipe.seed, task.plan.epoch, self._draws) as seeder:
                 run = _Attempt(self, task, sink, seeder).make()
-                missed = seeder.missed() - self._draws
-            if not missed:
+            if seeder.missed <= self._draws:
                 return run
-            self._draws |= missed
+            self._draws |= seeder.missed
 
     def _can_gather(self, schema: Schema, task: Task) -> bool:
         with suppress(Exception):
@@ -86,9 +85,7 @@ class DatasetMaker:
         plan, begin, end = task[:3]
         columns = sink.columns(schema, end - begin)
         with seeded(self.order.recipe.seed, plan.epoch) if self.dataset.varies_by_epoch else nullcontext():
-            self.dataset.gather(
-                self.order.indices(plan.epoch, self.order.positions(plan, begin, end)), columns
-            )
+            self.dataset.gather(self.order.indices_in(plan, begin, end), columns)
         return Run(begin, end, columns)
 
 
@@ -128,8 +125,8 @@ class _Attempt:
         return run
 
     def _samples_in(self, begin: int, end: int) -> tuple[list[int], list[int]]:
-        positions = self._order.positions(self._task.plan, begin, end)
-        return positions.tolist(), self._order.indices(self._task.plan.epoch, positions).tolist()
+        interval = self._task.plan, begin, end
+        return self._order.positions(*interval).tolist(), self._order.indices_in(*interval).tolist()
 
     def _row_reader(self, schema: Schema, columns: list[Column]) -> Callable[[int, int], None]:
         """A function that reads the sample at an index into a row."""

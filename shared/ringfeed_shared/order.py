@@ -1,7 +1,7 @@
 """Which sample stands at each position of an epoch, and which positions a rank takes."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,15 @@ from ringfeed_shared.tensors import Array, as_array
 
 ORDER_VERSION = 1  # Part of every fingerprint: a saved position means nothing in another order.
 
+_UNITS_AT_ONCE = 4096  # Shuffling a few costs as much as shuffling this many.
+
 permutation = lru_cache(maxsize=256)(Permutation)
+
+
+class _Known(NamedTuple):
+    plan: Plan | None
+    begin: int
+    indices: Indices
 
 
 class Order:
@@ -20,6 +28,7 @@ class Order:
 
     def __init__(self, length: int, recipe: Recipe) -> None:
         self.length, self.recipe = length, recipe
+        self._known = _Known(None, 0, np.empty(0, np.int64))
 
     def plan(self, epoch: int, start: int = 0) -> Plan:
         return Plan(epoch, start, cut(self.length, start, self.recipe))
@@ -48,6 +57,14 @@ class Order:
             return positions
         return permutation(self.length, derive_key("order", self.recipe.seed, epoch))(positions)
 
+    def indices_in(self, plan: Plan, begin: int, end: int) -> Indices:
+        """The samples in an interval of units. The array may be given out again: never write to it."""
+        known = self._known
+        if known.plan != plan or not known.begin <= begin <= end <= known.begin + len(known.indices):
+            positions = self.positions(plan, begin, max(end, min(begin + _UNITS_AT_ONCE, plan.cuts.end)))
+            known = self._known = _Known(plan, begin, self.indices(plan.epoch, positions))
+        return known.indices[begin - known.begin : end - known.begin]
+
     def stand_in(self, epoch: int, position: int, key: int) -> int:
         """A sample, chosen by `key`, that could take the place of the one at `position`."""
         return int(self.indices(epoch, np.array([key % self.length]))[0])
@@ -73,7 +90,12 @@ class WeightedOrder(Order):
 
     def indices(self, epoch: int, positions: Indices) -> Indices:
         offset = (derive_key("weights", self.recipe.seed, epoch) >> 11) * 2.0**-53
-        points = (super().indices(epoch, positions) + offset) * (self._cumulative[-1] / self.length)
+        draws = super().indices(epoch, positions)
+        ascending, indices = (
+            draws.argsort(),
+            np.empty_like(draws),
+        )  # In order, the searches stay in the cache.
+        points = (draws[ascending] + offset) * (self._cumulative[-1] / self.length)
         # Rounding can put a point at the total, past the last sample that has any weight.
-        indices: Indices = np.minimum(np.searchsorted(self._cumulative, points, "right"), self._last_drawn)
+        indices[ascending] = np.minimum(np.searchsorted(self._cumulative, points, "right"), self._last_drawn)
         return indices

@@ -66,6 +66,9 @@ class PackedOrder(Order):
         indices: Indices = self._by_length[ranks]
         return indices
 
+    def indices_in(self, plan: Plan, begin: int, end: int) -> Indices:
+        return self.indices(plan.epoch, self.positions(plan, begin, end))
+
     def stand_in(self, epoch: int, position: int, key: int) -> int:
         """Never a longer sample, which could break the budget."""
         length = self._negated[self._ranks(epoch, np.array([position]))[0]]

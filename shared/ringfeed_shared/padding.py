@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from numbers import Integral, Real
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from ringfeed_shared.collation import stack
 from ringfeed_shared.errors import CollationError
 from ringfeed_shared.schema import Branch, Field, Schema, field_array, is_text, split
 from ringfeed_shared.tensors import Array
+
+_dtype_and_axes = attrgetter("dtype", "ndim")
 
 
 @dataclass(frozen=True)
@@ -113,9 +116,9 @@ class Pad:
         arrays = values
         if set(map(type, values)) != {np.ndarray}:
             arrays = [empty if _is_empty_list(value) else field_array(value, name) for value in values]
-        # One of each kind is checked. With one axis, the shapes cannot differ in anything but the length.
-        kinds = {(array.dtype, array.ndim == 1 or array.shape): array for array in arrays}
-        for array in kinds.values():
+        # With one axis, the shapes cannot differ in anything but the length.
+        alike = set(map(_dtype_and_axes, arrays)) == {(dtype, 1)} and first.ndim == 1
+        for array in () if alike else arrays:
             same_dtype = array.dtype == dtype or array.dtype.newbyteorder("=") == dtype
             shape = array.shape
             if not same_dtype or (len(shape), shape[:axis], shape[axis + 1 :]) != (first.ndim, before, after):
@@ -123,13 +126,17 @@ class Pad:
                     f"Field {name!r} is {_describe(first)} in one sample and {_describe(array)} in another, "
                     f"but only the length of axis {axis} may vary."
                 )
-        lengths = [array.shape[axis] for array in arrays]
+        items = [array.swapaxes(0, axis) for array in arrays] if axis else arrays
+        lengths = list(map(len, items))
         width = -(-max(lengths) // self.multiple_of) * self.multiple_of
         padded = np.full((len(arrays), *before, width, *after), _exactly(fill, dtype, name), dtype)
         by_item = padded.swapaxes(1, axis + 1)
-        items = [array.swapaxes(0, axis) for array in arrays] if axis else arrays
-        for row, length in enumerate(lengths):
-            by_item[row, slice(width - length, None) if self.side == "left" else slice(length)] = items[row]
+        is_left = self.side == "left"
+        for row, item, length in zip(by_item, items, lengths, strict=True):
+            if is_left:
+                row[width - length :] = item
+            else:
+                row[:length] = item
         sizes[name] = np.array(lengths, np.int64), width
         return padded
 
@@ -183,18 +190,16 @@ def _transpose(values: list[Any], path: str, columns: list[tuple[str, list[Any]]
         columns.append((path or "sample", values))
         return len(columns) - 1
     kind, keys = container
-    for value in values:
-        if kind == "dict":
-            matches = isinstance(value, Mapping) and value.keys() == set(keys)
-        else:
-            matches = isinstance(value, tuple | list) and len(value) == len(keys)
-        if not matches:
-            raise CollationError(
-                f"The samples differ in the structure of {path or 'the sample'!r}, where one has the entries "
-                f"{list(keys)}. Only arrays, tensors and lists of numbers are padded."
-            )
+    allowed = Mapping if kind == "dict" else (tuple, list)
+    alike = all(issubclass(each, allowed) for each in set(map(type, values)))
+    alike = alike and set(map(len, values)) == {len(keys)}
+    if not alike or (kind == "dict" and set().union(*values) != set(keys)):
+        raise CollationError(
+            f"The samples differ in the structure of {path or 'the sample'!r}, where one has the entries "
+            f"{list(keys)}. Only arrays, tensors and lists of numbers are padded."
+        )
     children = [
-        _transpose([value[at] for value in values], f"{path}.{key}" if path else str(key), columns)
+        _transpose(list(map(itemgetter(at), values)), f"{path}.{key}" if path else str(key), columns)
         for at, key in zip(keys if kind == "dict" else range(len(keys)), keys, strict=True)
     ]
     return Branch(kind, keys, tuple(children))

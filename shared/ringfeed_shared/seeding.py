@@ -19,6 +19,8 @@ from numpy.random.bit_generator import ISeedSequence
 
 from ringfeed_shared.hashing import derive_key
 
+WATCHED = frozenset({"random", "numpy"})
+
 _LOW_32 = 0xFFFFFFFF
 _ODD = 0x9E3779B1  # An odd multiplier keeps the 32-bit seeds of one epoch distinct.
 
@@ -74,10 +76,13 @@ class Seeder:
         self.own: np.random.Generator | None = None
         self.requests = 0  # Calls of `rng` and `epoch_key`.
         self.key = derive_key("rng", seed, epoch)
-        self.generators = _global_generators()
-        self.saved = {name: generator.save() for name, generator in self.generators.items()}
-        self._seeded = {name for name in self.generators if name in used or name == "torch"}
-        self._seeds = [(self.generators[name].seed, derive_key(name, seed, epoch)) for name in self._seeded]
+        self.missed: set[str] = set()  # After the block: the generators that it used without a seed.
+        self._generators = generators = _global_generators()
+        self._saved = {name: generator.save() for name, generator in generators.items()}
+        self._seeded = {name for name in generators if name in used or name == "torch"}
+        self._seeds = [
+            (generators[name].seed, derive_key(name, seed, epoch) & _LOW_32) for name in self._seeded
+        ]
 
     def start(self, position: int) -> None:
         """Seed everything for the sample at `position`."""
@@ -90,17 +95,15 @@ class Seeder:
         """Seed everything for a batch, on a stream apart from any sample's."""
         self.start(-1 - first_position)
 
-    def missed(self) -> set[str]:
-        """The generators that were drawn from, or loaded, without having been seeded."""
-        return {
+    def finish(self) -> None:
+        """Note the generators that were drawn from, or loaded, unseeded. Put back all that have moved."""
+        self.missed = {
             name
             for name, generator in _global_generators().items()
-            if name not in self._seeded and generator.save() != self.saved.get(name)
+            if name not in self._seeded and generator.save() != self._saved.get(name)
         }
-
-    def restore(self) -> None:
-        for name in (self._seeded | self.missed()) & self.saved.keys():
-            self.generators[name].restore(self.saved[name])
+        for name in (self._seeded | self.missed) & self._saved.keys():
+            self._generators[name].restore(self._saved[name])
 
 
 _current: Seeder | None = None
@@ -126,7 +129,14 @@ def seeded(seed: int, epoch: int, used: Set[str] = frozenset()) -> Iterator[Seed
             yield seeder
         finally:
             _current = outer
-            seeder.restore()
+            seeder.finish()
+
+
+@contextmanager
+def seeded_in_full() -> Iterator[Seeder]:
+    """For reading samples outside any epoch, the same ones every time."""
+    with seeded(0, 0, WATCHED) as seeder:
+        yield seeder
 
 
 def rng() -> np.random.Generator:

@@ -18,11 +18,10 @@ from ringfeed_shared.permutation import MAX_LENGTH
 from ringfeed_shared.plan import Recipe
 from ringfeed_shared.protocol import CODEC, Description, Topic
 from ringfeed_shared.schema import Schema
-from ringfeed_shared.seeding import seeded
+from ringfeed_shared.seeding import WATCHED, Seeder, noting_draws, seeded_in_full
 from ringfeed_shared.tensors import Array, as_array
 
 _PROBES = 8  # Samples tried for a schema, at the start and again spread over the dataset.
-_WATCHED = {"random", "numpy"}
 
 
 class Source(Protocol):
@@ -92,11 +91,11 @@ class DatasetSource:
 
     def _read_watched(self, index: int) -> tuple[Any, set[str]]:
         """A sample, the same one every time, and the global generators that it draws from."""
-        with seeded(0, 0, _WATCHED) as seeder:
+        with seeded_in_full() as seeder:
             seeder.start(index)
-            with seeded(0, 0) as watcher:
-                watcher.start(index)
-                return self._read(index), watcher.missed()
+            with noting_draws() as drawn:
+                sample = self._read(index)
+        return sample, drawn & WATCHED
 
     def _probe(self, length: int) -> tuple[Schema | None, set[str], str]:
         """The schema of the first sample that can be read, and the generators that it draws from."""
@@ -118,7 +117,7 @@ class DatasetSource:
         length = len(self.dataset)
         lengths = getattr(self.dataset, "lengths", None)
         if lengths is None:
-            with seeded(0, 0, _WATCHED) as seeder:
+            with seeded_in_full() as seeder:
                 lengths = np.fromiter((self._length_of(i, seeder) for i in range(length)), np.int64, length)
         known = as_array(lengths)
         if known.shape != (length,) or known.dtype.kind not in "iu":
@@ -127,7 +126,7 @@ class DatasetSource:
             )
         return known.astype(np.int64)
 
-    def _length_of(self, index: int, seeder: Any) -> int:
+    def _length_of(self, index: int, seeder: Seeder) -> int:
         """The first axis of a sample's longest field."""
         seeder.start(index)
         try:

@@ -19,7 +19,7 @@ from ringfeed_shared.datasets.base import Dataset
 from ringfeed_shared.datasets.files import sampled_digest
 from ringfeed_shared.errors import DatasetChangedError, DatasetError
 from ringfeed_shared.protocol import CODEC, Description
-from ringfeed_shared.seeding import seeded
+from ringfeed_shared.seeding import seeded_in_full
 from ringfeed_shared.source import Source
 
 log = logging.getLogger("ringfeed")
@@ -127,7 +127,7 @@ def _sample_digests(source: Source, length: int) -> dict[int, str]:
 
 
 def _sample_digest(source: Any, index: int) -> str:
-    with seeded(0, 0, {"random", "numpy"}) as seeder:
+    with seeded_in_full() as seeder:
         seeder.start(index)
         sample = source.dataset[index]
     with suppress(Exception):
