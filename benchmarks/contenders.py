@@ -150,6 +150,7 @@ OURS = {
     "DataLoader, torch": partial(embedded, framework="torch"),
     "connect, torch": partial(connected, framework="torch"),
     "DataLoader, 0 workers": partial(embedded, num_workers=0),
+    "DataLoader, torch, 0 workers": partial(embedded, num_workers=0, framework="torch"),
     "DataLoader, persistent": partial(embedded, persistent_workers=True),
 }
 PREFETCHING = {

@@ -64,7 +64,7 @@ def next_line(child):
 
 
 @contextmanager
-def source_for(workload, contender, prefix=()):
+def source_for(workload, contender, prefix=(), trainers=1):
     """Whatever the contender's trainers connect to. Yields their environment."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         env = {"RINGFEED_ADDRESS": folder, "WORKLOAD": workload}
@@ -72,7 +72,7 @@ def source_for(workload, contender, prefix=()):
             serve = "-m", "ringfeed_server", "serve", "bench=workloads:served", "--workers", WORKERS
             stack.enter_context(process(*serve, env=env, prefix=prefix))
         elif contender == "TensorSocket":
-            stack.enter_context(process("tensorsocket_producer.py", workload))
+            stack.enter_context(process("tensorsocket_producer.py", workload, trainers))
         yield env
 
 
@@ -88,7 +88,7 @@ def trial(measure, workload, contender, prefix=()):
 
 def rates_together(workload, contender, trainers, stop_one=False):
     """The rate of each of several trainers that start at once. With `stop_one`, one more sits under SIGSTOP."""
-    with source_for(workload, contender) as env, ExitStack() as stack:
+    with source_for(workload, contender, trainers=trainers) as env, ExitStack() as stack:
         command = "trial.py", "rate_together", workload, contender
         children = [stack.enter_context(process(*command, env=env)) for _ in range(trainers + stop_one)]
         if not all(map(next_line, children)):

@@ -20,12 +20,16 @@ def write_table(name, table):
     page.write_text(between_markers.sub(lambda found: found[1] + table + found[2], page.read_text()))
 
 
-def draw_chart(ratios):
+def draw_chart(rates):
     import matplotlib.pyplot as plt
 
+    ratios = {
+        workload: [found["ours"] / found[peer] for peer in ("torch", "best", "in-process")]
+        for workload, found in rates.items()
+    }
     peers = (
         "torch with workers, as usually called",
-        "the best of torch, SPDL and Grain, tuned",
+        "the best prefetching peer, tuned",
         "torch in-process, tuned",
     )
     figure, axes = plt.subplots(figsize=(9, 3.8), layout="constrained")
@@ -65,7 +69,7 @@ def main():
         if arguments.write:
             write_table(name, table)
             if name == "headline":
-                draw_chart(suites.headline_ratios)
+                draw_chart(suites.headline_rates)
 
 
 if __name__ == "__main__":

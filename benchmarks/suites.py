@@ -10,12 +10,22 @@ from pathlib import Path
 
 from contenders import IN_PROCESS, PREFETCHING, WORKERS
 from launch import HERE, next_line, process, rates_together, trial
+from limits import BARE_WORK
 from workloads import HEADLINE, WIDE, WORKLOADS
 
 REPEATS = 3  # For ringfeed and for the peer that came out best; the median counts.
 INTERFACES = ("DataLoader", "connect", "DataLoader, torch", "connect, torch")
 LIKELY_BEST = ("torch, batches as arrays", "SPDL, threads", "Grain, threads")
-headline_ratios = {}  # For the chart.
+headline_rates = {}  # By workload and contender, for the chart and the table of limits.
+# How many times the rate of the best prefetching peer, and of in-process torch, ringfeed aims at.
+TARGETS = {
+    "puzzles": (4, 4),
+    "tabular": (15, 15),
+    "tokens": (10, 1.3),
+    "images": (2, 1),
+    "augment": (2, 2),
+    "jpeg": (1.15, 1.15),
+}
 
 
 def count(rate):
@@ -51,15 +61,15 @@ def headline():
         "Usual torch",
     )
     for workload in HEADLINE:
-        first = rates(workload, [*INTERFACES, *PREFETCHING, *IN_PROCESS])
+        first = rates(workload, [*INTERFACES, *PREFETCHING, *IN_PROCESS, "bare"])
         best = max(PREFETCHING, key=first.get)
-        again = [rates(workload, [*INTERFACES[:2], best, *IN_PROCESS]) for _ in range(REPEATS - 1)]
+        again = [rates(workload, [*INTERFACES[:2], best, *IN_PROCESS, "bare"]) for _ in range(REPEATS - 1)]
         found = {
             name: statistics.median([each[name] for each in (first, *again) if name in each])
             for name in first
         }
         ours, in_process = min(found["DataLoader"], found["connect"]), found[next(iter(IN_PROCESS))]
-        headline_ratios[workload] = ours / found["torch"], ours / found[best], ours / in_process
+        headline_rates[workload] = found | {"ours": ours, "best": found[best], "in-process": in_process}
         yield (
             workload,
             *(count(found[name]) for name in INTERFACES),
@@ -71,8 +81,34 @@ def headline():
         )
 
 
+def limits():
+    yield (
+        "Workload",
+        "The work alone",
+        "Its rate",
+        "`connect`'s share of that",
+        "Aim",
+        "Rate that the aim takes",
+    )
+    if not headline_rates:
+        list(headline())
+    for workload, found in headline_rates.items():
+        over_best, over_in_process = TARGETS[workload]
+        aim = (
+            f"{over_best}x every peer" if over_best == over_in_process else f"{over_best}x prefetching peers"
+        )
+        yield (
+            workload,
+            BARE_WORK[workload][0],
+            count(found["bare"]),
+            f"{found['connect'] / found['bare']:.0%}",
+            aim,
+            count(max(over_best * found["best"], over_in_process * found["in-process"])),
+        )
+
+
 def wide():
-    same_workers = f"torch, {WORKERS} workers"
+    usual_torch = f"torch, {WORKERS} workers"
     yield (
         "Workload",
         "DataLoader",
@@ -84,10 +120,10 @@ def wide():
     )
     for workload in WIDE:
         found = rates(
-            workload, [*INTERFACES[:2], "DataLoader, 0 workers", *LIKELY_BEST, *IN_PROCESS, same_workers]
+            workload, [*INTERFACES[:2], "DataLoader, 0 workers", *LIKELY_BEST, *IN_PROCESS, usual_torch]
         )
         best, ours = max(LIKELY_BEST, key=found.get), found["DataLoader"]
-        peers = (found[name] for name in (best, *IN_PROCESS, same_workers))
+        peers = (found[name] for name in (best, *IN_PROCESS, usual_torch))
         yield (
             workload,
             *map(count, list(found.values())[:3]),
@@ -95,17 +131,17 @@ def wide():
         )
 
 
-def drop_in():
-    yield "Workload", "Workers", "ringfeed.torch", "torch", "Ratio"
+def same_workers():
+    yield "Workload", "Workers", "torch", "ringfeed.torch", "`DataLoader`, torch output"
+    shapes = "batch 1", "4-byte rows, batch 4,096", "10 MB rows", "30 fields", "uneven costs", "Pad"
     cases = [
-        ("tabular", ", TensorDataset"),
-        *((w, "") for w in ("augment", "jpeg", "images", "Pad", "100 rows, Python")),
+        (workload, workload, "") for workload in (*HEADLINE, *shapes, "100 rows, file", "100 rows, Python")
     ]
-    for workload, suffix in cases:
-        for workers in (WORKERS, 0):
-            names = [f"{name}, {workers} workers{suffix}" for name in ("ringfeed.torch", "torch")]
-            ours, theirs = rates(workload, names).values()
-            yield workload + suffix, workers, count(ours), count(theirs), times(ours, theirs)
+    for label, workload, suffix in (("TensorDataset", "tabular, in memory", ", TensorDataset"), *cases):
+        for workers, native in ((WORKERS, "DataLoader, torch"), (0, "DataLoader, torch, 0 workers")):
+            names = [f"{name}, {workers} workers{suffix}" for name in ("torch", "ringfeed.torch")]
+            theirs, *ours = rates(workload, [*names, native]).values()
+            yield label, workers, count(theirs), *(f"{count(each)} ({times(each, theirs)})" for each in ours)
 
 
 def sharing():
@@ -261,5 +297,5 @@ def memory_group(limit):
 
 SUITES = {
     each.__name__: each
-    for each in (headline, sharing, neighbour, latency, resume, drop_in, wide, scale, from_disk)
+    for each in (headline, limits, sharing, neighbour, latency, resume, same_workers, wide, scale, from_disk)
 }

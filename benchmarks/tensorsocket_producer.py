@@ -1,6 +1,7 @@
 """TensorSocket's producer for a workload. It listens on every interface, so run it in a network namespace."""
 
 import sys
+import time
 
 from tensorsocket.heartbeat import HeartBeater
 from tensorsocket.producer import TensorProducer
@@ -13,6 +14,8 @@ HeartBeater.handle_heart_failure = lambda *_: None  # On busy cores it evicts li
 producer = TensorProducer(
     torch_style(WORKLOADS[sys.argv[1]](), WORKERS), rubber_band_pct=0.2, producer_batch_size=2
 )
+while len(producer.hb.consumers) < int(sys.argv[2]):  # A consumer that comes late stalls the others.
+    time.sleep(0.05)
 while True:
     for _ in producer:
         pass

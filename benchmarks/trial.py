@@ -11,10 +11,12 @@ import numpy as np
 import psutil
 
 from contenders import CONTENDERS
+from limits import BARE_WORK, bare_rate
 from ringfeed_shared.memory import warm_up_heap
 from workloads import WORKLOADS
 
 SECONDS = float(os.environ.get("RINGFEED_BENCH_SECONDS", 2))
+LEAST_BATCHES = 40  # Workers deliver in bursts, so fewer would blur the rate by more than 5%.
 STEP_SECONDS = 0.03
 PAGE = 4096
 
@@ -53,8 +55,8 @@ def rate(workload, build):
     consume(islice(batches, 2))
     if workload.warms_up_for_an_epoch:
         consume(islice(batches, len(workload) // workload.batch_size))
-    run_for(batches, SECONDS / 2)
-    return run_for(batches, SECONDS)
+    batch_seconds = workload.batch_size / run_for(batches, SECONDS / 2)
+    return run_for(batches, max(SECONDS, LEAST_BATCHES * batch_seconds))
 
 
 def cold_rate(workload, build):
@@ -90,7 +92,7 @@ def first_batch_and_drop(workload, build):
     workload[0]
     firsts, drops = [], []
     loader = build(workload)
-    for _ in range(9):
+    for _ in range(21):  # A new daemon's workers spend the first few on mapping their files.
         started = perf_counter()
         iterator = iter(loader)
         next(iterator)
@@ -130,4 +132,8 @@ def private_memory(workload, build):
 if __name__ == "__main__":
     measure, workload, contender = sys.argv[1:]
     warm_up_heap()  # ringfeed does this for itself. Without it, a peer's rate can halve on page faults.
-    print(json.dumps(globals()[measure](WORKLOADS[workload](), CONTENDERS[contender])), flush=True)
+    if contender == "bare":
+        result = bare_rate(WORKLOADS[workload](), BARE_WORK[workload][1], SECONDS)
+    else:
+        result = globals()[measure](WORKLOADS[workload](), CONTENDERS[contender])
+    print(json.dumps(result), flush=True)
