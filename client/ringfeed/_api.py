@@ -3,9 +3,12 @@
 from typing import Any, Unpack
 
 from ringfeed import _ranks
+from ringfeed._daemon import DaemonEndpoint, DaemonSupply
+from ringfeed._embedded import EmbeddedSupply
 from ringfeed._loader import Loader
+from ringfeed._local import LocalSupply
 from ringfeed._options import CommonOptions, Options
-from ringfeed._supply import DaemonEndpoint, DaemonSupply, EmbeddedSupply, LocalSupply, Supply
+from ringfeed._supply import Supply
 from ringfeed_shared.address import Address, resolve_address
 from ringfeed_shared.arguments import flag, integer, seconds
 from ringfeed_shared.limits import usable_cores

@@ -8,7 +8,7 @@ shared slot is charged to every trainer that holds it, so the charges are never 
 from dataclasses import dataclass
 
 from ringfeed_shared.errors import MemoryBudgetError
-from ringfeed_shared.limits import format_size
+from ringfeed_shared.sizes import format_size
 
 
 @dataclass(eq=False, slots=True)

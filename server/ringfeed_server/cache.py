@@ -3,7 +3,7 @@
 from bisect import bisect_right, insort
 from operator import attrgetter
 
-from ringfeed_server.ledger import Family, Run, Stream, Trainer
+from ringfeed_server.ledger import Family, PlannedRun, Stream, Trainer
 from ringfeed_server.ring import Ring, Slot
 
 MAX_KEPT_RUNS = 512  # Each holds a descriptor.
@@ -13,24 +13,24 @@ YOUNG_SECONDS = 20.0  # Worker time for which a new family keeps its costly runs
 _begin = attrgetter("begin")
 
 
-class Cache:
+class RunCache:
     def __init__(self, ring: Ring, budget: int, *, expects_others: bool) -> None:
         self._ring, self._budget, self._expects_others = ring, budget, expects_others
-        self.kept: dict[Run, None] = {}  # Made and unclaimed, in the order kept.
+        self.kept: dict[PlannedRun, None] = {}  # Made and unclaimed, in the order kept.
         self.kept_bytes, self.most_kept_bytes = 0, budget // 2
 
-    def find(self, family: Family, stream: Stream, unit: int) -> tuple[Run | None, int | None]:
+    def find(self, family: Family, stream: Stream, unit: int) -> tuple[PlannedRun | None, int | None]:
         """The run that holds `unit`, if any, and where the one after that begins."""
         runs = family.streams.get(stream, ())
         after = bisect_right(runs, unit, key=_begin)
         holder = runs[after - 1] if after and unit < runs[after - 1].end else None
         return holder, runs[after].begin if after < len(runs) else None
 
-    def add(self, run: Run) -> None:
+    def add(self, run: PlannedRun) -> None:
         run.cached = True
         insort(run.family.streams.setdefault(run.stream, []), run, key=_begin)
 
-    def withdraw(self, run: Run) -> None:
+    def withdraw(self, run: PlannedRun) -> None:
         """Let no further trainer claim `run`."""
         if run.cached:
             run.cached = False
@@ -39,7 +39,7 @@ class Cache:
             if not runs:
                 del run.family.streams[run.stream]
 
-    def is_wanted(self, run: Run, besides: Trainer | None = None) -> bool:
+    def is_wanted(self, run: PlannedRun, besides: Trainer | None = None) -> bool:
         family = run.family
         if not run.cached or not family.trainers:
             return False
@@ -47,14 +47,14 @@ class Cache:
             return True
         return any(trainer is not besides and trainer.will_need(run) for trainer in family.trainers)
 
-    def has_room(self, run: Run) -> bool:
+    def has_room(self, run: PlannedRun) -> bool:
         """A full cache holds on to what it has: those are the runs that a trainer behind reaches first."""
         size = run.slot.size
         if not run.costly and run.family.kept_bytes + size > CHEAP_KEPT_BYTES:
             return False
         return len(self.kept) < MAX_KEPT_RUNS and self.kept_bytes + size <= self.most_kept_bytes
 
-    def settle(self, run: Run) -> None:
+    def settle(self, run: PlannedRun) -> None:
         """Keep or discard a run that no worker and no trainer holds."""
         if run.made and self.is_wanted(run) and self.has_room(run):
             self.kept[run] = None
@@ -62,7 +62,7 @@ class Cache:
         else:
             self._discard(run)
 
-    def take(self, run: Run) -> None:
+    def take(self, run: PlannedRun) -> None:
         if run in self.kept:
             del self.kept[run]
             self._count(run, -run.slot.size)
@@ -97,11 +97,11 @@ class Cache:
             return False
         return True
 
-    def _discard(self, run: Run) -> None:
+    def _discard(self, run: PlannedRun) -> None:
         self.take(run)
         self.withdraw(run)
         self._ring.give_back(run.slot)
 
-    def _count(self, run: Run, size: int) -> None:
+    def _count(self, run: PlannedRun, size: int) -> None:
         self.kept_bytes += size
         run.family.kept_bytes += size

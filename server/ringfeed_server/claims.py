@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ringfeed_server.budget import Budget
-from ringfeed_server.cache import Cache
-from ringfeed_server.ledger import Claim, Run, Trainer
+from ringfeed_server.cache import RunCache
+from ringfeed_server.ledger import Claim, PlannedRun, Trainer
 from ringfeed_shared.plan import Plan
 from ringfeed_shared.protocol import Access, Failed, Ready
 
@@ -15,10 +15,10 @@ class Announce(NamedTuple):
 
 
 class Claims:
-    def __init__(self, budget: Budget, cache: Cache) -> None:
+    def __init__(self, budget: Budget, cache: RunCache) -> None:
         self._budget, self._cache = budget, cache
 
-    def take(self, trainer: Trainer, run: Run) -> None:
+    def take(self, trainer: Trainer, run: PlannedRun) -> None:
         """Claim the run that holds the trainer's next unit."""
         self._cache.take(run)
         claim = run.claims[trainer] = Claim(trainer, run, trainer.plan, trainer.unit)
@@ -70,7 +70,7 @@ class Claims:
         while trainer.waiting:
             self.release(trainer.waiting.pop())
 
-    def shorten(self, run: Run, end: int) -> None:
+    def shorten(self, run: PlannedRun, end: int) -> None:
         """End `run` early. Its trainers let go of what they claimed past it, to have room for the gap."""
         if end == run.end:
             return
@@ -85,6 +85,6 @@ class Claims:
             if end <= claim.unit:
                 self.release(trainer.waiting.pop())
 
-    def resize(self, run: Run, size: int) -> None:
+    def resize(self, run: PlannedRun, size: int) -> None:
         for trainer in run.claims:
             self._budget.charge(trainer.account, busy=size - run.slot.size)

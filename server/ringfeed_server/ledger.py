@@ -31,7 +31,7 @@ class Family:
     recipe: Recipe
     cost: Cost
     trainers: list["Trainer"] = field(default_factory=list)
-    streams: dict[Stream, list["Run"]] = field(default_factory=dict)  # Disjoint runs, in order.
+    streams: dict[Stream, list["PlannedRun"]] = field(default_factory=dict)  # Disjoint runs, in order.
     kept_bytes: int = 0
 
     @property
@@ -52,7 +52,9 @@ class Family:
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class PlannedRun:
+    """What the scheduler knows of a run, from its planning until its slot goes back. It never sees the bytes."""
+
     id: int
     family: Family
     stream: Stream
@@ -76,7 +78,7 @@ class Claim:
     """A trainer's hold on a run, from when it is planned until the trainer releases it."""
 
     trainer: "Trainer"
-    run: Run
+    run: PlannedRun
     plan: Plan
     unit: int  # The first one that the trainer needs.
     lent: bool = False
@@ -112,7 +114,7 @@ class Trainer:
     def cursor(self) -> tuple[int, int]:
         return self.plan.epoch, self.unit
 
-    def will_need(self, run: Run) -> bool:
+    def will_need(self, run: PlannedRun) -> bool:
         if run.stream.epoch != self.plan.epoch or self.plan is NOWHERE:
             return run.stream.epoch >= self.plan.epoch
         ahead = self.unit < run.end and max(run.begin, self.unit) < self.plan.cuts.end

@@ -14,7 +14,7 @@ from ringfeed_server.catalog import Knowledge
 from ringfeed_server.claims import Announce
 from ringfeed_server.door import Door, Peer
 from ringfeed_server.jobs import Answered, Catalog, Fill, Question, Reply, Serving
-from ringfeed_server.ledger import Run
+from ringfeed_server.ledger import PlannedRun
 from ringfeed_server.memfds import SlotFiles, Tables
 from ringfeed_server.pool import PoolContext
 from ringfeed_server.reactor import Reactor
@@ -145,7 +145,7 @@ class EventLoop:
         self._meter.labels.pop(worker, None)
         self._meter.worker_deaths += work is not None
         self._scheduler.worker_died(
-            worker, cause, self._slots.take_mark(work.slot.id) if isinstance(work, Run) else NO_MARK
+            worker, cause, self._slots.take_mark(work.slot.id) if isinstance(work, PlannedRun) else NO_MARK
         )
 
     def pool_failed(self, error: Error) -> None:

@@ -3,10 +3,10 @@
 from itertools import count, islice
 
 from ringfeed_server.budget import Budget
-from ringfeed_server.cache import Cache
+from ringfeed_server.cache import RunCache
 from ringfeed_server.claims import Announce, Claims
-from ringfeed_server.ledger import Run, Trainer
-from ringfeed_server.sizing import BURST_GROWTH, LONG_RUN_BYTES
+from ringfeed_server.ledger import PlannedRun, Trainer
+from ringfeed_server.sizing import BURST_GROWTH, LONG_RUN_BYTES, RUN_SECONDS
 from ringfeed_shared.plan import Plan
 from ringfeed_shared.protocol import NO_LIMIT
 
@@ -16,7 +16,7 @@ WINDOW_BYTES = 256 * 2**20  # Past this, a window holds only enough runs to keep
 
 
 class Planner:
-    def __init__(self, budget: Budget, cache: Cache, claims: Claims, width: int) -> None:
+    def __init__(self, budget: Budget, cache: RunCache, claims: Claims, width: int) -> None:
         self._budget, self._cache, self._claims, self._width = budget, cache, claims, width
         self.window = min(2 * width + 2, MAX_WINDOW)
         self._run_ids = count()
@@ -55,7 +55,7 @@ class Planner:
             return MAX_WINDOW  # Its credit is the bound.
         return self._width + 2 if trainer.account.slot * self.window > WINDOW_BYTES else self.window
 
-    def plan_run(self, trainer: Trainer) -> Run | None:
+    def plan_run(self, trainer: Trainer) -> PlannedRun | None:
         """The trainer's next run, claimed and with a slot. None if it must first give some back."""
         family, plan, begin = trainer.family, trainer.plan, trainer.unit
         stream, cuts, cost = family.stream(plan), plan.cuts, family.cost
@@ -73,7 +73,7 @@ class Planner:
                 return None
             end, size = min(cuts.edge(step + 1), limit), trainer.account.slot
         inputs = tuple(trainer.inputs.popleft() for _ in islice(range(len(trainer.inputs)), end - begin))
-        run = Run(
+        run = PlannedRun(
             next(self._run_ids), family, stream, plan, begin, end, self._cache.allocate(size, room), inputs
         )
         if not too_large and family.recipe.lane is None:
@@ -86,7 +86,9 @@ class Planner:
     def _batches_per_run(self, trainer: Trainer) -> int:
         share = self._budget.share(trainer.account) // (self.window + 2)
         batches = trainer.family.cost.batches_per_run(trainer.plan.cuts.size, min(trainer.run_bytes, share))
-        if trainer.burst > batches and trainer.announced == trainer.finished:
+        waits = trainer.burst > batches and trainer.announced == trainer.finished
+        # Longer runs save messages, but need new slots: that pays only while runs are brief.
+        if waits and trainer.family.cost.seconds(batches * trainer.plan.cuts.size) < RUN_SECONDS / 2:
             longest = min(LONG_RUN_BYTES, WINDOW_BYTES // self.window)
             trainer.run_bytes = max(trainer.run_bytes, min(2 * trainer.run_bytes, longest))
         if trainer.join.prefetch is not None and trainer.join.recipe.lane is None:

@@ -12,7 +12,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from ringfeed_server.worker import flush_output
 from ringfeed_shared.memory import libc
 
 _PR_SET_PDEATHSIG = 1
@@ -110,3 +109,9 @@ def limit_compute_threads() -> None:
         with suppress(AttributeError):
             getattr(numpy_library, setter)(threads)
             break
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

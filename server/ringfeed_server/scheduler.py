@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ringfeed_server.budget import Budget
-from ringfeed_server.cache import Cache
+from ringfeed_server.cache import RunCache
 from ringfeed_server.claims import Announce, Claims
 from ringfeed_server.jobs import Answered, Fill, Filled, Job, Question, Reply
-from ringfeed_server.ledger import Family, Run, Trainer
+from ringfeed_server.ledger import Family, PlannedRun, Trainer
 from ringfeed_server.planner import Planner
 from ringfeed_server.ring import Ring
 from ringfeed_server.sizing import OVERRUN, RUN_SECONDS, Cost
@@ -55,15 +55,15 @@ class Scheduler:
         """`width` is how many workers one dataset may keep busy."""
         self.width = width
         self.budget, self.ring = Budget(memory), Ring()
-        self.cache = Cache(self.ring, memory, expects_others=expects_others)
+        self.cache = RunCache(self.ring, memory, expects_others=expects_others)
         self.trainers: dict[bytes, Trainer] = {}
         self.lanes: dict[int, int] = {}  # Of the workers that may be given work.
         self.idle: list[int] = []
-        self.busy: dict[int, Run | Errand] = {}
+        self.busy: dict[int, PlannedRun | Errand] = {}
         self._claims = Claims(self.budget, self.cache)
         self._planner = Planner(self.budget, self.cache, self._claims, width)
         self._families: dict[Hashable, Family] = {}
-        self._queued: deque[Run | Errand] = deque()  # Questions, and runs to make again.
+        self._queued: deque[PlannedRun | Errand] = deque()  # Questions, and runs to make again.
         self._told: list[Instruction] = []
 
     # Events from trainers.
@@ -160,7 +160,7 @@ class Scheduler:
         elif work:
             self._run_crashed(work, cause, mark)
 
-    def _filled(self, run: Run, filled: Filled) -> None:
+    def _filled(self, run: PlannedRun, filled: Filled) -> None:
         self._claims.resize(run, filled.size)
         self.ring.resize(run.slot, filled.size)
         units = filled.end - run.begin
@@ -174,7 +174,7 @@ class Scheduler:
                 self.budget.widen(trainer.account, filled.size)
         self._finish(run, filled.end)
 
-    def _run_crashed(self, run: Run, cause: str, mark: int) -> None:
+    def _run_crashed(self, run: PlannedRun, cause: str, mark: int) -> None:
         crashes = run.crashes = run.crashes or Counter()
         crashes[mark] += 1
         if crashes[NO_MARK] >= TRIES or crashes.total() >= TRIES * (len(run.fatal) + 3):
@@ -184,13 +184,13 @@ class Scheduler:
                 run.fatal += (Fatal(mark, _died(cause)),)
             self._queued.appendleft(run)
 
-    def _give_up(self, run: Run, refusal: Refused) -> None:
+    def _give_up(self, run: PlannedRun, refusal: Refused) -> None:
         run.refusal = refusal
         self.cache.withdraw(run)
         cuts = run.plan.cuts
         self._finish(run, min(run.end, cuts.edge(cuts.step_at(run.begin) + 1)))
 
-    def _finish(self, run: Run, end: int) -> None:
+    def _finish(self, run: PlannedRun, end: int) -> None:
         for trainer in run.claims if run.inputs else ():
             trainer.inputs.extendleft(reversed(run.inputs[end - run.begin :]))
         self._claims.shorten(run, end)
@@ -204,7 +204,7 @@ class Scheduler:
         instructions, self._told = self._told, []
         while self._queued and self.idle:
             work = self._queued.popleft()
-            if isinstance(work, Run) and not work.claims:
+            if isinstance(work, PlannedRun) and not work.claims:
                 self.cache.settle(work)
             else:
                 instructions.append(self._start(self.idle[-1], work))
@@ -231,7 +231,7 @@ class Scheduler:
         return [
             worker
             for worker, work in self.busy.items()
-            if isinstance(work, Run) and not work.claims and work.family.recipe.lane is None
+            if isinstance(work, PlannedRun) and not work.claims and work.family.recipe.lane is None
         ]
 
     def _worker_for(self, trainer: Trainer) -> int | None:
@@ -239,11 +239,11 @@ class Scheduler:
         if lane is not None:
             return next((worker for worker in self.idle if self.lanes[worker] == lane), None)
         # Each dataset has one worker to itself, so that a costly one cannot hold up a cheap one.
-        at_work = [work.family.dataset for work in self.busy.values() if isinstance(work, Run)]
+        at_work = [work.family.dataset for work in self.busy.values() if isinstance(work, PlannedRun)]
         borrowed = len(at_work) - len(set(at_work))
         return self.idle[-1] if trainer.family.dataset not in at_work or borrowed < self.width - 1 else None
 
-    def _start(self, worker: int, work: Run | Errand) -> Start:
+    def _start(self, worker: int, work: PlannedRun | Errand) -> Start:
         self.idle.remove(worker)
         self.busy[worker] = work
         if isinstance(work, Errand):

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from ringfeed_shared.limits import format_size
+from ringfeed_shared.sizes import format_size
 
 ERASE_LINE = "\r\x1b[K"
 _BAR_CELLS = 12

@@ -1,21 +1,21 @@
 """A worker: does one job at a time, straight into the slot that comes with it."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
 
 from ringfeed_server.jobs import Answered, Fill, Filled, Forget, Job, Question, Reply
+from ringfeed_server.processes import flush_output
 from ringfeed_server.ring import slot_size
 from ringfeed_shared import memory
 from ringfeed_shared.channel import Channel
 from ringfeed_shared.errors import DatasetError, Error, MemoryBudgetError
 from ringfeed_shared.layout import SlotSink
-from ringfeed_shared.limits import format_size
 from ringfeed_shared.maker import Maker
 from ringfeed_shared.protocol import Refused
+from ringfeed_shared.sizes import format_size
 from ringfeed_shared.source import Source
 
 _MAKERS = 128  # Recipes remembered.
@@ -93,9 +93,3 @@ def map_slot(mapped: dict[int, memory.Mapping], slot: int, fd: int, size: int) -
         except OSError as error:
             raise MemoryBudgetError(f"Cannot reserve {format_size(size)} for a batch: {error}") from None
     return mapping.bytes()
-
-
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()

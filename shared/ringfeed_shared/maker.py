@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ringfeed_shared.collation import Stacked, sample_writer, stack, write_samples
-from ringfeed_shared.datasets.adapt import schema_of
+from ringfeed_shared.datasets.adapt import gathers
 from ringfeed_shared.datasets.base import Dataset
 from ringfeed_shared.errors import DatasetChangedError, DatasetError, SampleError, WorkerCrashedError
 from ringfeed_shared.failure import blame, name_batch
@@ -45,10 +45,6 @@ class Task(NamedTuple):
 class Maker(Protocol):
     def make(self, task: Task, sink: Sink) -> Run:
         """Make at least one unit of the task. A failure is returned in the run, not raised."""
-
-
-def gathers(dataset: Any) -> bool:
-    return schema_of(dataset) is not None
 
 
 class DatasetMaker:

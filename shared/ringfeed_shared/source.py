@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ringfeed_shared.datasets.adapt import adapt, fingerprint_of, is_frozen, metadata_of
+from ringfeed_shared.datasets.adapt import adapt, fingerprint_of, gathers, is_frozen, metadata_of
 from ringfeed_shared.errors import DatasetError
 from ringfeed_shared.failure import blame
 from ringfeed_shared.hashing import digest
-from ringfeed_shared.maker import Collate, DatasetMaker, Maker, gathers
+from ringfeed_shared.maker import Collate, DatasetMaker, Maker
 from ringfeed_shared.order import ORDER_VERSION
 from ringfeed_shared.packing import order_for
 from ringfeed_shared.padding import Pad

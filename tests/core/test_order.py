@@ -131,3 +131,15 @@ def test_weights_are_met_to_within_one_sample(weights, epoch):
     counts = np.bincount(order.indices(epoch, np.arange(length)), minlength=length)
     assert (abs(counts - weights / weights.sum() * length) < 1 + 1e-9).all()
     assert not counts[weights == 0].any()
+
+
+@given(st.integers(12, 30_000), st.integers(1, 4), st.booleans(), st.data())
+def test_an_interval_does_not_depend_on_those_asked_for_before(length, world, weighted, data):
+    recipe = Recipe(3, True, 7, world - 1, world, "pad")
+    table = WeightedOrder.table(1.0 + np.arange(length) % 3, length)
+    order = WeightedOrder(length, recipe, table) if weighted else Order(length, recipe)
+    for _ in range(6):
+        plan = order.plan(data.draw(st.integers(0, 1)), data.draw(st.sampled_from([0, 5])))
+        begin, end = sorted(data.draw(st.integers(plan.cuts.first, plan.cuts.end)) for _ in range(2))
+        expected = order.indices(plan.epoch, order.positions(plan, begin, end))
+        assert order.indices_in(plan, begin, end).tolist() == expected.tolist()

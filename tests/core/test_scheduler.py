@@ -7,7 +7,7 @@ import pytest
 
 from ringfeed_server.claims import Announce
 from ringfeed_server.jobs import Filled
-from ringfeed_server.ledger import Run
+from ringfeed_server.ledger import PlannedRun
 from ringfeed_server.scheduler import CloseSlot, Scheduler, Start
 from ringfeed_shared.errors import MemoryBudgetError
 from ringfeed_shared.plan import Plan, Recipe, cut
@@ -162,7 +162,7 @@ class World:
             runs.update(claim.run for claim in claims)
             assert trainer.account.busy == sum(claim.run.slot.size for claim in claims if not claim.lent)
             assert trainer.account.lent == sum(claim.run.slot.size for claim in claims if claim.lent)
-        slots = [*scheduler.ring.free, *(run.slot for run in runs if isinstance(run, Run))]
+        slots = [*scheduler.ring.free, *(run.slot for run in runs if isinstance(run, PlannedRun))]
         assert len(set(slots)) == len(slots) and scheduler.ring.bytes == sum(slot.size for slot in slots)
         assert scheduler.budget.extra == sum(each.account.extra() for each in scheduler.trainers.values())
         assert scheduler.budget.reserved + scheduler.budget.extra <= self.memory

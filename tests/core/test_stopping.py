@@ -55,7 +55,7 @@ def test_dropping_an_iterator_stops_a_thread_that_is_blocked_on_its_full_queue(s
     iterator = iter(loader)
     next(iterator)
     ahead = iterator._pass._ahead
-    wait_until(lambda: len(ahead) == 2, "a full queue")
+    wait_until(lambda: len(ahead._queue) == 2, "a full queue")
     assert threading.active_count() == threads + 1
     del iterator
     assert threading.active_count() == threads

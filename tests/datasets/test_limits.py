@@ -3,7 +3,7 @@ import os
 import pytest
 
 from ringfeed_shared import limits
-from ringfeed_shared.limits import format_size, parse_size
+from ringfeed_shared.sizes import format_size, parse_size
 
 GIB = 2**30
 

@@ -87,6 +87,27 @@ def test_a_death_between_passes_is_an_error_and_the_next_pass_starts_afresh(vict
     assert values(loader) == list(range(8))
 
 
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("victim", ["ringfeed-worker", "ringfeed-loop"])
+def test_so_is_one_among_many_workers_whose_event_loop_is_a_process(victim):
+    loader = DataLoader(range(70), num_workers=65, persistent_workers=True)
+    assert values(loader) == list(range(70))
+    process = descendants(victim)[0]
+    process.kill()
+    wait_until(lambda: not is_running(process))
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(loader)
+
+
+def test_workers_exit_during_the_last_step():
+    batches = iter(DataLoader(range(4), 2, num_workers=2))
+    kept = [next(batches), next(batches)]
+    wait_until(lambda: not descendants("ringfeed-worker"))
+    assert [batch.tolist() for batch in kept] == [[0, 1], [2, 3]]
+    assert list(batches) == []
+    assert not descendants()
+
+
 def test_the_pass_goes_on_after_a_timeout(gate):
     dataset, open_gate = gate
     batches = iter(DataLoader(dataset, num_workers=2, timeout=0.05))

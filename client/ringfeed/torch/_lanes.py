@@ -13,7 +13,8 @@ from time import monotonic
 from typing import Any
 
 from ringfeed._embedded import EmbeddedEndpoint
-from ringfeed._session import Credit, Loan, Session
+from ringfeed._feed import Credit, Loan
+from ringfeed._session import Session
 from ringfeed_shared.connection import Overdue, Unreachable
 from ringfeed_shared.errors import Error
 from ringfeed_shared.layout import Parcel

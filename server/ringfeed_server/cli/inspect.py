@@ -8,8 +8,8 @@ from typing import Any
 
 from ringfeed_server.config.opening import describe_in_child, open_one
 from ringfeed_server.terminal import plain, shorten, table
-from ringfeed_shared.limits import format_size
 from ringfeed_shared.schema import Schema
+from ringfeed_shared.sizes import format_size
 
 _VALUE_CHARACTERS = 80
 

@@ -19,7 +19,7 @@ from ringfeed_server.stopping import STOP_SIGNALS, exit_at_once, stoppable
 from ringfeed_server.supervisor import Hooks, Sources
 from ringfeed_shared.address import resolve_address
 from ringfeed_shared.errors import Error
-from ringfeed_shared.limits import format_size
+from ringfeed_shared.sizes import format_size
 
 log = logging.getLogger("ringfeed")
 

@@ -16,7 +16,7 @@ from ringfeed_server.terminal import bar, format_rate, plain, shorten, table
 from ringfeed_shared.address import resolve_address
 from ringfeed_shared.connection import fetch_status
 from ringfeed_shared.errors import DaemonError
-from ringfeed_shared.limits import format_size
+from ringfeed_shared.sizes import format_size
 
 # The alternate screen, with no cursor and no wrapping of long lines.
 _ENTER_SCREEN, _LEAVE_SCREEN = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"

@@ -2,8 +2,9 @@
 
 import logging
 
-from ringfeed_shared.limits import format_size, memory_available, memory_limit, usable_cores
+from ringfeed_shared.limits import memory_available, memory_limit, usable_cores
 from ringfeed_shared.protocol import MAX_WORKERS
+from ringfeed_shared.sizes import format_size
 
 log = logging.getLogger("ringfeed")
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from ringfeed_server.config.checks import INTEGER, STRING, ConfigError, Kind, suggestion
 from ringfeed_shared.arguments import LONGEST_WAIT_SECONDS
-from ringfeed_shared.limits import parse_size
 from ringfeed_shared.protocol import MAX_WORKERS
+from ringfeed_shared.sizes import parse_size
 
 _LEAST_MEMORY = 2**17  # Two of the smallest slots: one trainer.
 

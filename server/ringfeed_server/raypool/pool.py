@@ -17,7 +17,18 @@ from ringfeed_server.jobs import Catalog, Exited, Job, Spawned
 from ringfeed_server.pool import Pool, PoolContext
 from ringfeed_server.raypool.cargo import witness
 from ringfeed_server.raypool.cluster import JOIN_ADVICE, Cluster, knock
-from ringfeed_server.raypool.lane import Command, Done, Fit, Lane, Lost, Placed, Remote, Report, Unfit, Work
+from ringfeed_server.raypool.courier import (
+    Command,
+    Courier,
+    Done,
+    Fit,
+    Lost,
+    Placed,
+    Remote,
+    Report,
+    Unfit,
+    Work,
+)
 from ringfeed_shared import memory
 from ringfeed_shared.errors import DaemonError, Error
 from ringfeed_shared.source import Source
@@ -158,7 +169,7 @@ class RayPool:
                 case Unfit(_, error):
                     self._events.pool_failed(error)
                 case _Connected(cluster):
-                    self._start_lanes(cluster)
+                    self._start_couriers(cluster)
                 case Error():
                     self._events.pool_failed(mail)
                 case _ if mail is self._timer:
@@ -166,12 +177,12 @@ class RayPool:
             if not self._seats and self._timer is None and self._cluster:
                 self._wait_for_workers()
 
-    def _start_lanes(self, cluster: Cluster) -> None:
+    def _start_couriers(self, cluster: Cluster) -> None:
         self._cluster, self._expected = cluster, max(min(self._workers, cluster.cpus), 1)
         if cluster.cpus < self._workers:
             log.warning("The Ray cluster has %d CPUs for %d workers.", cluster.cpus, self._workers)
         for number in range(self._workers):
-            self._in_thread(Lane(number, cluster, self._mapped, self._post).run)
+            self._in_thread(Courier(number, cluster, self._mapped, self._post).run)
 
     def _serve_once_checked(self) -> None:
         """No work is done before every node has been checked, so that a bad one stops the daemon at once."""
@@ -220,7 +231,7 @@ class RayPool:
 
     def _offer(self, seat: _Seat) -> None:
         seat.offered = True
-        self._events.worker_started(seat.worker, seat.remote.lane, seat.remote.label)
+        self._events.worker_started(seat.worker, seat.remote.number, seat.remote.label)
 
     def _vacate(self, remote: Remote, cause: str) -> None:
         self._checked.discard(remote)

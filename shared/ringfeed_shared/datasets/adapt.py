@@ -79,6 +79,10 @@ def schema_of(dataset: Any) -> Schema | None:
     return dataset.schema if isinstance(dataset, Dataset) else None
 
 
+def gathers(dataset: Any) -> bool:
+    return schema_of(dataset) is not None
+
+
 def is_frozen(dataset: Any) -> bool:
     return isinstance(dataset, Dataset) and dataset.frozen
 

@@ -14,11 +14,11 @@ from ringfeed_shared.datasets.adapt import fingerprint_of
 from ringfeed_shared.datasets.store import MAX_BUFFERS, RecordStore
 from ringfeed_shared.datasets.wrapper import Wrapper
 from ringfeed_shared.errors import DatasetError
-from ringfeed_shared.limits import parse_size
 from ringfeed_shared.memory import Bytes
 from ringfeed_shared.permutation import Indices
 from ringfeed_shared.schema import Column
 from ringfeed_shared.seeding import noting_draws
+from ringfeed_shared.sizes import parse_size
 from ringfeed_shared.tensors import as_array, as_tensor, is_tensor
 
 _ALIGNMENT = 16  # Bytes; enough for any dtype.

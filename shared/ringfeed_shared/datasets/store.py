@@ -20,8 +20,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ringfeed_shared.limits import format_size, memory_limit, memory_to_spare
+from ringfeed_shared.limits import memory_limit, memory_to_spare
 from ringfeed_shared.memory import Bytes, Mapping, create_memfd
+from ringfeed_shared.sizes import format_size
 
 MAX_BUFFERS = os.sysconf("SC_IOV_MAX")  # For one read.
 _ENTRY_BYTES = 16

@@ -20,7 +20,7 @@ from ringfeed_shared.protocol import Refused
 
 class Work(NamedTuple):
     job: Job
-    fds: Sequence[int]  # Open until the lane has answered.
+    fds: Sequence[int]  # Open until the courier has answered.
 
 
 class Command(Enum):
@@ -32,13 +32,13 @@ class Command(Enum):
 class Remote:
     """One actor, from its placement to its death."""
 
-    lane: int
+    number: int
     actor: Any
     label: str = ""
     inbox: SimpleQueue[Work | Command] = field(default_factory=SimpleQueue)
 
 
-# What a lane reports. Whenever it does, it has finished writing to the slot.
+# What a courier reports. Whenever it does, it has finished writing to the slot.
 
 
 class Placed(NamedTuple):
@@ -69,12 +69,12 @@ class Lost(NamedTuple):
 Report = Placed | Fit | Unfit | Done | Lost
 
 
-class Lane:
+class Courier:
     def __init__(
         self, number: int, cluster: Cluster, mapped: dict[int, Mapping], report: Callable[[Report], None]
     ) -> None:
         self._number, self._cluster, self._report = number, cluster, report
-        self._mapped = mapped  # Shared by all lanes, of which one at a time has a given slot.
+        self._mapped = mapped  # Shared by all couriers, of which one at a time has a given slot.
         self._false_starts = 0
 
     def run(self) -> None:
