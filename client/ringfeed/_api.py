@@ -60,6 +60,8 @@ def connect(
     **options: Unpack[CommonOptions],
 ) -> Loader:
     """A loader for a dataset that a daemon serves. docs/api.md lists the options."""
+    if "num_workers" in options:
+        raise TypeError("connect takes no num_workers: the daemon has the workers. See `serve --workers`.")
     checked = Options.checked(batch_size, options)
     if not isinstance(dataset, str):
         raise TypeError(

@@ -52,6 +52,7 @@ class Door:
         self._reactor, self._on_message, self._on_gone = reactor, on_message, on_gone
         self._private = settings.folder is None
         self.peers: dict[bytes, Peer] = {}
+        self._refusal: Exception | None = None
         self._router: zmq.Socket[bytes] = zmq.Context().socket(zmq.ROUTER)
         self._router.setsockopt(zmq.LINGER, 0)
         self._router.setsockopt(zmq.ROUTER_MANDATORY, 1)  # Or a full queue loses messages silently.
@@ -123,7 +124,9 @@ class Door:
         peer.channel.close()
         self._on_gone(peer)
 
-    def drop_all(self, reason: Exception) -> None:
+    def refuse_all(self, reason: Exception) -> None:
+        """Those who are here, and those who come later."""
+        self._refusal = reason
         for peer in list(self.peers.values()):
             self.drop(peer, reason)
 
@@ -140,6 +143,8 @@ class Door:
         )
         if self._private and uid != os.geteuid():
             self.drop(peer, DaemonError("This producer is private to another user's process."))
+        elif self._refusal:
+            self.drop(peer, self._refusal)
         elif len(self.peers) > MAX_CONNECTIONS:
             self.drop(peer, DaemonError(f"The daemon has its limit of {MAX_CONNECTIONS:,} connections."))
         else:

@@ -10,7 +10,7 @@ from functools import cache
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from ringfeed_server.processes import detach, fork
+from ringfeed_server.processes import detach, flush_output, fork
 from ringfeed_server.settings import Settings
 from ringfeed_server.supervisor import Hooks, Supervisor
 from ringfeed_shared.limits import memory_limit
@@ -72,3 +72,5 @@ def _supervise(source: Source, settings: Settings, listener: socket.socket, life
 def _detach_and_supervise(*arguments: Any) -> None:
     detach(_NAME)
     _supervise(*arguments)
+    flush_output()
+    os._exit(0)  # As a forked one does. The event loop's thread may still be running.

@@ -61,7 +61,7 @@ class EventLoop:
         self._reactor.watch(supervisor.fileno(), self._hear_supervisor)
 
     def run(self) -> None:
-        with suppress(EOFError, ConnectionError):  # The supervisor is gone, or has given up.
+        with suppress(EOFError, ConnectionError):  # The supervisor is gone.
             while True:
                 self._door.receive()
                 trainers = len(self._scheduler.trainers)
@@ -149,7 +149,7 @@ class EventLoop:
         )
 
     def pool_failed(self, error: Error) -> None:
-        self._door.drop_all(error)
+        self._door.refuse_all(error)
         self._supervisor.send(Refused.because(error))
 
     def _kill_abandoned(self) -> float | None:
@@ -168,9 +168,9 @@ class EventLoop:
     def _hear_supervisor(self) -> None:
         while (message := self._supervisor.receive()) is not None:
             if isinstance(message, Refused):
-                self._door.drop_all(message.exception())
-                raise EOFError
-            self._pool.supervisor_said(message)
+                self._door.refuse_all(message.exception())
+            else:
+                self._pool.supervisor_said(message)
             if isinstance(message, Catalog):
                 self._adopt(message)
 

@@ -16,7 +16,9 @@ class Settings:
     folder: Folder | None = None  # A daemon's address. An embedded producer has none.
     group: int | None = None  # The group that may connect, besides the user.
     pool: Callable[[PoolContext], Pool] = LocalPool
-    replaces_workers: bool = True  # Not those that keep state: the death of one ends the producer.
+    replaces_workers: bool = (
+        True  # Not those that keep state: after the death of one, all trainers are refused.
+    )
 
     def local_workers(self, datasets: int) -> int:
         """Each further dataset brings a worker, which is used only while several datasets are being read."""

@@ -131,7 +131,7 @@ def _checked(field: Field, value: Any) -> Any:
     if array.shape != shape:  # Assignment would broadcast.
         raise CollationError(
             f"Field {name!r} has the shape {array.shape} here, but {shape} in the first sample. "
-            "For samples of varying length, pass collate_fn=ringfeed.Pad()."
+            "Resize them (an ImageFolder takes size=), or pad their length with collate_fn=ringfeed.Pad()."
         )
     if array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
         raise CollationError(

@@ -119,8 +119,8 @@ def field_array(value: Any, name: str) -> Array:
         raise CollationError(f"Field {name!r} is ragged, so it cannot be stacked: {error}") from None
     if array.dtype.hasobject:
         raise CollationError(
-            f"Field {name!r} holds a {type(value).__name__} that is not an array of numbers, a number "
-            "or a string. Convert it in the dataset, or pass a collate_fn."
+            f"Field {name!r} holds a value of type {type(value).__name__}, which is not an array of numbers, "
+            "a number or a string. Convert it in the dataset, or pass a collate_fn."
         )
     return array
 

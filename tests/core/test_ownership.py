@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import samples
-from ringfeed import DataLoader
+from ringfeed import ArrayDataset, DataLoader
+from ringfeed._leases import MAX_LEASES
 from samples import ids
 from support import run_python
 
@@ -144,3 +145,11 @@ def test_a_batch_over_two_gibibytes():
 
     (batch,) = DataLoader(Huge(130), 130, num_workers=1)
     assert batch.nbytes > 2**31 and batch[:, -1].tolist() == list(range(130))
+
+
+def test_batches_kept_from_an_in_process_loader_pin_few_runs():
+    rows = np.zeros((2**15, 2**12), np.uint8)  # 128 MiB.
+    loader = DataLoader(ArrayDataset(rows), 2, num_workers=0)
+    kept = [batch for step, (batch,) in enumerate(loader) if step % 256 == 0]
+    pinned = {id(batch.base) for batch in kept if batch.base is not None}
+    assert 0 < len(pinned) <= MAX_LEASES

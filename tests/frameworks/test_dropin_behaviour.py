@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import threading
 import warnings
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from ringfeed_shared.connection import Connection
 from support import descendants, is_running, wait_until
 
 torch = pytest.importorskip("torch")
@@ -97,6 +99,18 @@ def test_so_is_one_among_many_workers_whose_event_loop_is_a_process(victim):
     wait_until(lambda: not is_running(process))
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
         list(loader)
+
+
+def test_a_death_is_named_on_a_connection_that_comes_after_it_and_every_time():
+    loader = DataLoader(range(8), num_workers=2, persistent_workers=True)
+    assert values(loader) == list(range(8))
+    crew = loader._iterator._crew
+    descendants("ringfeed-worker")[0].kill()
+    for _ in range(2):  # With pin_memory, the first to hear of it is a look ahead.
+        with pytest.raises(RuntimeError, match="killed by SIGKILL"):
+            crew.lanes[0].wait(None)
+    with closing(Connection()) as late, pytest.raises(RuntimeError, match="killed by SIGKILL"):
+        late.open(crew._endpoint.address(), None)
 
 
 def test_workers_exit_during_the_last_step():

@@ -55,6 +55,7 @@ def test_serve_takes_a_saved_vocabulary_and_a_dtype(serve, data):
     [
         ("serve", "There is nothing to serve"),
         ("serve gone.npy", "gone.npy does not exist"),
+        ("inspect gone", "Dataset 'gone': "),
         ("serve truncated.npy", "truncated.npy"),
         ("serve pickled.npy", "pickled.npy"),
         ("serve unequal", "y.npy"),

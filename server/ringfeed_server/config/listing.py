@@ -1,5 +1,6 @@
 """The datasets that the file and the command line name."""
 
+import glob
 import os
 import re
 from dataclasses import replace
@@ -9,6 +10,7 @@ from ringfeed_server.config.checks import ConfigError, suggestion
 from ringfeed_server.config.file import ConfigFile, Flags, blaming, read_config
 from ringfeed_server.config.options import flag_of
 from ringfeed_server.config.specs import CALLABLE, TYPES, Spec, parse_spec
+from ringfeed_shared.datasets.tokens import is_megatron_prefix
 from ringfeed_shared.protocol import MAX_NAME_CHARACTERS
 
 _SOURCE_FLAGS = TYPES["auto"].keys() - {"path"}
@@ -77,7 +79,8 @@ def _split_name(argument: str) -> tuple[str, str]:
     path = Path(os.path.abspath(argument))
     if path.is_dir():
         return path.name, argument
-    return (path.stem if path.exists() else path.parent.name), argument
+    names_several = not path.exists() and (glob.has_magic(argument) or is_megatron_prefix(argument))
+    return (path.parent.name if names_several else path.stem), argument
 
 
 def _is_code(source: str) -> bool:

@@ -19,7 +19,10 @@ def adapt(dataset: Any) -> Any:
     kind = type(dataset)
     data = sys.modules.get("torch.utils.data")
     if isinstance(dataset, str | bytes) or hasattr(kind, "__fspath__"):
-        raise TypeError(f"Expected a dataset, not the path {dataset!r}. Open it first, as NpyDataset(path).")
+        raise TypeError(
+            f"Expected a dataset, not the path {dataset!r}. Open it first, with the class for its format: "
+            "NpyDataset, PuzzleDataset, TokenDataset, TextDataset, ImageFolder or ParquetDataset."
+        )
     is_stream = data is not None and isinstance(dataset, data.IterableDataset)
     if is_stream or not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__"):
         found = f"the class {dataset.__name__} itself" if isinstance(dataset, type) else f"a {kind.__name__}"
