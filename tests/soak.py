@@ -152,6 +152,7 @@ class Soak:
             if self.checked[number] != count:
                 self.progress[number] = int(self.checked[number]), now
             elif trainer.poll() is not None or now - since > HANG_SECONDS:
+                print(f"Trainer {number} makes no progress. Its exit code: {trainer.poll()}")
                 self.problems[{None: "hangs", WRONG: "wrong batches"}.get(trainer.poll(), "errors")] += 1
 
     def measure(self, elapsed):
